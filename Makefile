@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+# Paths reach the shell as variables, never as text, so any file name is safe.
+export SOURCE OUT
+
+.PHONY: help install quickstart encode-latents test test-gpu lint bench
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
+
+install: $(INSTALLED) ## Build .venv; every other target does this when it has to
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@
+
+quickstart: $(INSTALLED) ## Encode, train, sample and score a small model in a few minutes [OUT=folder]
+	$(BIN)/dit run quickstart --out "$${OUT:-runs/quickstart}" $(ARGS)
+
+encode-latents: $(INSTALLED) ## Turn class folders into latent shards [SOURCE=folder OUT=folder ARGS='--size 512']
+	$(BIN)/dit encode "$$SOURCE" "$$OUT" $(ARGS)
+
+test: $(INSTALLED) ## Run the tests on the CPU
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 -m 'not gpu' $(ARGS)
+
+test-gpu: $(INSTALLED) ## Check the GPU paths against fp32 on a CUDA device
+	$(BIN)/pytest -m gpu $(ARGS)
+
+lint: $(INSTALLED) ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED) ## Time each stage beside its baseline [ARGS='train sample']
+	$(BIN)/python -m benchmarks $(ARGS)
