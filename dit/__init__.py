@@ -1,0 +1,20 @@
+"""The mathematics of diffusion transformers, in plain PyTorch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dit.models.dit import DiT
+
+
+def load(path: str | Path, *, step: int | None = None, ema: bool = True, heads: int | None = None) -> DiT:
+    """Return a float32 model in eval mode from a run, one of its checkpoints, or a file of the DiT authors.
+
+    `step` picks a run's checkpoint (default: the newest). `ema=False` gives the raw weights.
+    `heads` is for files in the authors' format whose width is none of S, B, L and XL.
+    """
+    from dit.weights.loading import load_weights  # torch takes a second to import, and `dit --help` needs none
+
+    return load_weights(Path(path).expanduser(), step=step, ema=ema, heads=heads).model

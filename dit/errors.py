@@ -1,0 +1,2 @@
+class WeightsError(ValueError):
+    """Weights cannot be found or used. The message names the cause and the fix."""

@@ -1,0 +1,56 @@
+"""The 2015 Inception network, on which every published FID rests."""
+
+import io
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from dit.errors import WeightsError
+from dit.weights.loading import read_tensors
+from dit.weights.native import sha256_of
+
+URL = "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
+SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
+
+
+def fetch_weights() -> Path:
+    """Download them once into PyTorch's cache, where torch-fidelity keeps them too."""
+    file = Path(torch.hub.get_dir()) / "checkpoints" / URL.rpartition("/")[2]
+    if not file.exists() or sha256_of(file) != SHA256:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            torch.hub.download_url_to_file(URL, str(file), hash_prefix=SHA256)
+        except (OSError, RuntimeError) as error:
+            raise WeightsError(
+                f"Could not fetch the Inception weights from {URL} ({error}). "
+                "Download that file elsewhere and give it as --weights, or score with --features dinov2."
+            ) from error
+    return file
+
+
+class Inception(nn.Module):
+    """uint8 (batch, H, W, 3) to the three outputs that ADM's evaluator reads."""
+
+    def __init__(self, weights: Path) -> None:
+        from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+
+        super().__init__()
+        # torch-fidelity would unpickle the file without restriction, so it gets a copy that holds only tensors.
+        tensors = io.BytesIO()
+        torch.save(read_tensors(weights)[0], tensors)
+        tensors.seek(0)
+        try:
+            self.network = FeatureExtractorInceptionV3("inception", ["2048", "logits_unbiased"], tensors)
+        except RuntimeError as error:
+            raise WeightsError(f"{weights} does not fit the 2015 Inception network. Use the file at {URL}.") from error
+        self.network.to(memory_format=torch.channels_last)
+        # TensorFlow's `mixed_6/conv` is this layer, not one of Mixed_6e.
+        self.network.Mixed_6d.branch1x1.register_forward_hook(self._keep_spatial)
+
+    def _keep_spatial(self, module: nn.Module, inputs: tuple, output: Tensor) -> None:
+        self._spatial = output[:, :7].permute(0, 2, 3, 1).flatten(1)  # channels last, to line up with ADM's mu_s
+
+    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+        pooled, logits = self.network(pixels.permute(0, 3, 1, 2))
+        return {"pooled": pooled, "spatial": self._spatial, "logits": logits}

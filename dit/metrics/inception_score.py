@@ -1,0 +1,14 @@
+"""The Inception Score, as ADM's evaluator takes it."""
+
+import torch
+from torch import Tensor
+
+
+def inception_score(logits: Tensor, chunk: int = 5000) -> float:
+    """exp(mean KL(p(y | x) || p(y))), averaged over consecutive chunks. Samples sorted by class score too low."""
+    scores = []
+    for part in logits.split(chunk):
+        p = part.double().softmax(dim=1)
+        divergence = torch.xlogy(p, p) - torch.xlogy(p, p.mean(dim=0))
+        scores.append(divergence.sum(dim=1).mean().exp())
+    return torch.stack(scores).mean().item()

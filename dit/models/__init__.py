@@ -1,0 +1,1 @@
+"""Networks, as plain modules that know nothing of the engine that trains them."""

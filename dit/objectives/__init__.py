@@ -1,0 +1,1 @@
+"""An objective supplies the training loss and the samplers that go with it."""

@@ -1,0 +1,56 @@
+"""Random numbers without a generator's state: each is a hash of whose it is and what it is for.
+
+A row of a batch therefore gets the same numbers in any batch, on any rank and device, and after any restart.
+The hash is SplitMix64 (Steele, Lea and Flood, 2014), on int64 tensors whose arithmetic wraps.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+_GAMMA = 0x9E3779B97F4A7C15 - 2**64
+_MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends on every part."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def _top_bits(z: Tensor, count: int) -> Tensor:
+    return (z >> (64 - count)) & (2**count - 1)  # >> alone would copy the sign bit
+
+
+def splitmix64(seed: Tensor | int, index: Tensor) -> Tensor:
+    """Output number `index`, from 0, of the generator started at `seed`."""
+    z = (index + 1) * _GAMMA + seed
+    z = (z ^ _top_bits(z, 34)) * _MULTIPLIERS[0]
+    z = (z ^ _top_bits(z, 37)) * _MULTIPLIERS[1]
+    return z ^ _top_bits(z, 33)
+
+
+@dataclass(frozen=True)
+class RowRandom:
+    """Draws for a batch, with one key per row. The same `purpose` gives the same numbers again."""
+
+    keys: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor, *context: int | str) -> Self:
+        return cls(splitmix64(derive_seed(*context), rows))
+
+    def uniform(self, purpose: str, shape: tuple[int, ...] = ()) -> Tensor:
+        """(rows, *shape) in float64, strictly between 0 and 1."""
+        index = torch.arange(math.prod(shape), device=self.keys.device)
+        bits = splitmix64(self.keys[:, None] ^ derive_seed(purpose), index)
+        return ((_top_bits(bits, 52).double() + 0.5) * 2**-52).view(-1, *shape)
+
+    def normal(self, purpose: str, shape: tuple[int, ...]) -> Tensor:
+        return (math.sqrt(2) * torch.erfinv(2 * self.uniform(purpose, shape) - 1)).float()
+
+    def integers(self, purpose: str, high: int) -> Tensor:
+        return (self.uniform(purpose) * high).long()
