@@ -1,0 +1,1 @@
+"""DeepSpeed ZeRO, fed the way it is fast: few tensors, compiled blocks and one optimizer kernel."""

@@ -1,0 +1,116 @@
+"""A model as ZeRO should see it: one flat parameter for each block, and one for everything else.
+
+ZeRO runs Python for every parameter in every backward pass while the GPU waits, so it gets 29 tensors for DiT-XL/2
+and not 290. The model stays a plain module. All that is asked of it is `blocks`, a ModuleList of identical modules.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+_ALIGNMENT = 64  # values; matrix products are slower on weights that start at odd addresses
+
+
+class Layout:
+    """Where each named tensor lies in a flat one."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], ranks: int) -> None:
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        self.sizes = [tensor.numel() for tensor in tensors.values()]
+        self.gaps = [-size % _ALIGNMENT for size in self.sizes]
+        self.gaps[-1] += -(sum(self.sizes) + sum(self.gaps)) % (_ALIGNMENT * ranks)  # ZeRO-3 needs equal shards
+        # One split, not a slice for each tensor: its backward pass is a single concatenation.
+        self.cuts = [length for pair in zip(self.sizes, self.gaps, strict=True) for length in pair if length]
+        self.is_tensor = [kind for gap in self.gaps for kind in ((True, False) if gap else (True,))]
+
+    def split(self, flat: Tensor) -> dict[str, Tensor]:
+        parts = [part for part, keep in zip(flat.split(self.cuts), self.is_tensor, strict=True) if keep]
+        return {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
+
+    def join(self, tensors: Mapping[str, Tensor], prefix: str = "") -> Tensor:
+        flat = torch.zeros(sum(self.cuts))
+        for name, part in self.split(flat).items():
+            part.copy_(tensors[prefix + name].detach())
+        return flat
+
+
+class FlatBlock(nn.Module):
+    """Owns one block's weights. It is entered through `__call__`, which is where ZeRO-3 gathers them."""
+
+    def __init__(self, flat: Tensor, run: Callable[..., Tensor], gathered_per_pass: bool) -> None:
+        super().__init__()
+        self.flat = nn.Parameter(flat)
+        self.run: Callable[..., Any] = run
+        self.gathered_per_pass = gathered_per_pass
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        with self._save_weights_by_position() if self.gathered_per_pass else nullcontext():
+            # As a view it looks to the compiler like the plain tensor that graph capture passes: one compilation.
+            return self.run(self.flat.view(-1), *inputs)
+
+    def _save_weights_by_position(self) -> AbstractContextManager:
+        """Views that autograd saves would keep every gathered block alive, although ZeRO-3 has released it."""
+        storage = self.flat.untyped_storage().data_ptr()
+        start = self.flat.storage_offset()
+
+        def pack(saved: Tensor) -> Any:
+            if saved.untyped_storage().data_ptr() != storage:
+                return saved.detach()
+            return saved.shape, saved.stride(), saved.storage_offset() - start
+
+        def unpack(saved: Any) -> Tensor:
+            if isinstance(saved, Tensor):
+                return saved
+            shape, stride, offset = saved
+            return self.flat.detach().as_strided(shape, stride, self.flat.storage_offset() + offset)
+
+        return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+class FlatModel(nn.Module):
+    """Computes what `model` does, starting from a copy of its weights."""
+
+    def __init__(
+        self, model: nn.Module, device: torch.device, ranks: int, *, compile: bool, gathered_per_pass: bool
+    ) -> None:
+        super().__init__()
+        weights = dict(model.named_parameters())
+        skeleton: Any = _without_weights(model).train()
+        template = skeleton.blocks[0]
+        self.block_layout = block_layout = Layout(dict(template.named_parameters()), ranks)
+        self.rest_layout = Layout({name: w for name, w in weights.items() if not name.startswith("blocks.")}, ranks)
+
+        def run_block(flat: Tensor, *inputs: Tensor) -> Tensor:
+            return functional_call(template, block_layout.split(flat), inputs, tie_weights=False)
+
+        run = torch.compile(run_block, fullgraph=True, dynamic=False) if compile else run_block
+        self.flat = nn.Parameter(self.rest_layout.join(weights))
+        self.blocks = nn.ModuleList(
+            FlatBlock(block_layout.join(weights, f"blocks.{i}."), run, gathered_per_pass)
+            for i in range(len(skeleton.blocks))
+        )
+        for module in skeleton.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+        skeleton.blocks = self.blocks
+        # In a closure the skeleton stays unregistered, so DeepSpeed neither counts its weights nor casts its buffers.
+        self.call = lambda rest, inputs: functional_call(skeleton, rest, inputs, tie_weights=False)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.call(self.rest_layout.split(self.flat), inputs)
+
+    def flats(self) -> Iterator[tuple[nn.Parameter, Layout, str]]:
+        """Each flat parameter, with its layout and the prefix that gives its tensors their names in the model."""
+        yield self.flat, self.rest_layout, ""
+        for i, flat in enumerate(self.blocks.parameters()):
+            yield flat, self.block_layout, f"blocks.{i}."
+
+
+def _without_weights(model: nn.Module) -> nn.Module:
+    stand_ins = {id(weight): nn.Parameter(weight.detach().to("meta")) for weight in model.parameters()}
+    return copy.deepcopy(model, memo=stand_ins)

@@ -1,0 +1,31 @@
+"""CUDA graphs over the blocks: a block's dozens of kernel launches become one."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from infra.engine.flat import FlatBlock
+
+
+@contextmanager
+def captured_afterwards(blocks: Sequence[FlatBlock]) -> Iterator[None]:
+    """Note what each block is called with during the body, then capture it for such inputs.
+
+    Enter this only after `deepspeed.initialize`, which moves the weights: a graph reads them by address.
+    """
+    examples: dict[torch.nn.Module, tuple[Tensor, ...]] = {}
+
+    def note(block: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        examples[block] = tuple(x.detach().clone().requires_grad_(x.requires_grad) for x in inputs)
+
+    hooks = [block.register_forward_pre_hook(note) for block in blocks]
+    yield
+    for hook in hooks:
+        hook.remove()
+    # Detached, the weights keep their address but lose ZeRO's hooks, which must not run inside a capture.
+    arguments = tuple((block.flat.detach().requires_grad_(), *examples[block]) for block in blocks)
+    graphed = torch.cuda.make_graphed_callables(tuple(block.run for block in blocks), arguments)
+    for block, run in zip(blocks, graphed, strict=True):
+        block.run = run

@@ -1,0 +1,88 @@
+"""AdamW, clipping, the skip of a non-finite step and the EMA, in one pass over this rank's float32 shard."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+STATE_KEYS = ("exp_avg", "exp_avg_sq", "ema")
+
+
+@dataclass(frozen=True)
+class AdamW:
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+    ema_decay: float = 0.9999
+
+
+class ShardOptimizer(torch.optim.Optimizer):
+    """ZeRO replaces the parameters with one flat shard, so the EMA is optimizer state and is sharded for free.
+
+    Every decision is taken on the device: nothing here makes the host wait. The first `step` only creates the state.
+    """
+
+    def __init__(self, parameters: list[Tensor], adamw: AdamW, device: torch.device, compile: bool) -> None:
+        # One group: ZeRO calls `step` once for each, and the norm and the skip need the whole gradient at once.
+        super().__init__(parameters, {"lr": 0.0})
+        self.adamw = adamw
+        self.updates = torch.zeros((), dtype=torch.float64, device=device)
+        self.gradient_norm = torch.zeros((), device=device)
+        kernel = torch.compile(fullgraph=True, dynamic=False) if compile else lambda function: function
+        self._sum_of_squares: Callable[..., Tensor] = kernel(_sum_of_squares)
+        self._update: Callable[..., None] = kernel(_update)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        (shard,) = group["params"]
+        state = self.state[shard]
+        if not state:
+            state.update({key: torch.zeros_like(shard) for key in STATE_KEYS})
+            return
+
+        squares = self._sum_of_squares(shard.grad)
+        if dist.get_world_size() > 1:
+            dist.all_reduce(squares)
+        self.gradient_norm = squares.sqrt()
+        finite = self.gradient_norm.isfinite()
+        self.updates += finite
+        self._update(shard.detach(), shard.grad, *map(state.get, STATE_KEYS), finite, self._rates(group["lr"], finite))
+
+    def _rates(self, learning_rate: float, finite: Tensor) -> Tensor:
+        """The update's scalars, worked out in float64. A skipped step moves everything at a rate of zero."""
+        adamw, (beta1, beta2) = self.adamw, self.adamw.betas
+        go, n = finite.double(), self.updates.clamp(min=1)
+        clip = go if adamw.clip_norm is None else (adamw.clip_norm / (self.gradient_norm.double() + 1e-6)).clamp(max=1)
+        # Adam's two bias corrections are folded into the step size and epsilon.
+        correction = (1 - beta2**n).sqrt()
+        return torch.stack(
+            [
+                clip,
+                go * (1 - beta1),
+                go * (1 - beta2),
+                1 - go * (learning_rate * adamw.weight_decay),
+                go * learning_rate * correction / (1 - beta1**n),
+                correction * adamw.epsilon,
+                go * (1 - adamw.ema_decay),
+            ]
+        ).float()
+
+
+def _sum_of_squares(gradient: Tensor) -> Tensor:
+    return gradient.square().sum()
+
+
+def _update(
+    weights: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, ema: Tensor, finite: Tensor, rates: Tensor
+) -> None:
+    clip, mean_rate, square_rate, shrink, step_size, epsilon, ema_rate = rates.unbind()
+    gradient = torch.where(finite, gradient * clip, 0)
+    exp_avg.lerp_(gradient, mean_rate)
+    exp_avg_sq.lerp_(gradient.square_(), square_rate)
+    weights.mul_(shrink).addcdiv_(exp_avg * -step_size, exp_avg_sq.sqrt().add_(epsilon))
+    ema.lerp_(weights, ema_rate)

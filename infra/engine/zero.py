@@ -1,0 +1,178 @@
+"""The DeepSpeed engine. This is the only module that imports DeepSpeed, and it uses no private attribute."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from infra.engine.flat import FlatBlock, FlatModel
+from infra.engine.graphs import captured_afterwards
+from infra.engine.optimizer import STATE_KEYS, AdamW, ShardOptimizer
+from infra.launch.rank import Rank
+
+Batch = TypeVar("Batch")
+PARTS = ("raw", *STATE_KEYS)
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a step is computed. None of it changes the result by more than rounding."""
+
+    zero: int
+    dtype: torch.dtype
+    micro_batch: int
+    accumulation: int
+    compile: bool = False
+    cuda_graphs: bool = False
+
+
+class State(NamedTuple):
+    """All that training remembers, in host memory, and tied to neither rank count nor ZeRO stage."""
+
+    parts: Mapping[str, Mapping[str, Tensor]]
+    """For each of PARTS, float32 tensors by parameter name. Moments that are left out are zero."""
+    updates: int
+
+
+class Engine(Generic[Batch]):
+    """Trains `model` on every rank of a gang. All methods are collectives.
+
+    `loss(model, micro_batch)` returns named scalars, among them "loss". `example` is any micro-batch of the right
+    shape with a finite loss. To resume, give `state`, and a model that holds its raw weights.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[[Any, Batch], dict[str, Tensor]],
+        example: Batch,
+        adamw: AdamW,
+        execution: Execution,
+        rank: Rank,
+        state: State | None = None,
+    ) -> None:
+        self._loss, self._rank = loss, rank
+        self._deepspeed = _import_deepspeed(rank)
+        self._model = FlatModel(
+            model, rank.device, rank.count, compile=execution.compile, gathered_per_pass=execution.zero == 3
+        )
+        flats = list(self._model.parameters())
+        self._optimizer = ShardOptimizer([*flats], adamw, rank.device, execution.compile)
+        config = _config(execution, rank.count, largest_flat=max(flat.numel() for flat in flats))
+        self._engine, *_ = self._deepspeed.initialize(model=self._model, optimizer=self._optimizer, config=config)
+        self._sums = [_Float32Sum(flat) for flat in flats if execution.zero == 1 and execution.accumulation > 1]
+
+        # ZeRO links the optimizer's state to parameters only after a step. This one creates it, and compiles.
+        blocks = cast(Sequence[FlatBlock], self._model.blocks)
+        with captured_afterwards(blocks) if execution.cuda_graphs else nullcontext():
+            self.step([example] * execution.accumulation, learning_rate=0.0)
+        weights = dict(model.named_parameters())
+        self._restore(state or State({"raw": weights, "ema": weights}, updates=0))
+
+    def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> dict[str, Tensor]:
+        """One update. Gives this rank's mean loss terms, `grad_norm` and `applied`, all still on the device."""
+        self._optimizer.param_groups[0]["lr"] = learning_rate
+        updates_before = self._optimizer.updates.clone()
+        terms = []
+        for batch in micro_batches:
+            terms.append(self._loss(self._engine, batch))
+            self._engine.backward(terms[-1]["loss"])
+            self._engine.step()
+        for gradient_sum in self._sums:
+            gradient_sum.clear()
+        means = {name: torch.stack([term[name].detach() for term in terms]).mean() for name in terms[0]}
+        # Only Adam's count knows of every skip: ZeRO-3 skips a non-finite step without calling the optimizer.
+        return means | {"grad_norm": self._optimizer.gradient_norm, "applied": self._optimizer.updates > updates_before}
+
+    def gather(self) -> State:
+        """A copy of the state, which only the leader receives. One flat parameter at a time is whole on a device."""
+        utils = self._deepspeed.utils
+        parts: dict[str, dict[str, Tensor]] = {part: {} for part in PARTS}
+        for flat, layout, prefix in self._model.flats():
+            for part, tensors in parts.items():
+                whole = (
+                    utils.safe_get_full_fp32_param(flat)
+                    if part == "raw"
+                    else utils.safe_get_full_optimizer_state(flat, part)
+                )
+                if self._rank.is_leader:
+                    tensors.update({prefix + name: view for name, view in layout.split(whole.detach().cpu()).items()})
+        return State(parts, int(self._optimizer.updates))
+
+    def _restore(self, state: State) -> None:
+        """Fresh runs need this too: ZeRO made its float32 weights from ones that it had already rounded to bf16."""
+        utils = self._deepspeed.utils
+        for flat, layout, prefix in self._model.flats():
+            for part, tensors in state.parts.items():
+                whole = layout.join(tensors, prefix)
+                if part == "raw":
+                    utils.safe_set_full_fp32_param(flat, whole)
+                else:
+                    utils.safe_set_full_optimizer_state(flat, whole, part)
+        self._optimizer.updates.fill_(state.updates)
+
+
+class _Float32Sum:
+    """Under ZeRO-1, sums a parameter's gradients over micro-batches in place of autograd.
+
+    Autograd would sum in bf16, and into a buffer that the next replay of a CUDA graph overwrites.
+    """
+
+    def __init__(self, flat: nn.Parameter) -> None:
+        self.flat = flat
+        self.total = torch.zeros_like(flat, dtype=torch.float32)
+        flat.register_hook(self._add)
+
+    def _add(self, gradient: Tensor) -> Tensor:
+        self.flat.grad = None
+        return self.total.add_(gradient).to(gradient.dtype, copy=True)
+
+    def clear(self) -> None:
+        self.total.zero_()
+
+
+def _config(execution: Execution, ranks: int, largest_flat: int) -> dict[str, Any]:
+    bucket = 4 * largest_flat
+    zero: dict[str, Any] = {"stage": execution.zero, "reduce_bucket_size": bucket, "overlap_comm": False}
+    if execution.zero == 3:
+        zero |= {
+            # Hold two blocks at a time; the defaults would keep a billion parameters gathered.
+            "stage3_max_live_parameters": 2 * largest_flat,
+            "stage3_prefetch_bucket_size": largest_flat,
+            "stage3_max_reuse_distance": 0,
+            "stage3_param_persistence_threshold": 0,
+            "sub_group_size": 2**62,  # the optimizer must see the whole shard in one call
+            "memory_efficient_linear": False,  # it replaces F.linear for the whole process; FlatBlock does its job
+        }
+    else:
+        zero["compute_grad_norm"] = False  # DeepSpeed's waits for the device; the optimizer takes its own
+    config: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": execution.micro_batch,
+        "gradient_accumulation_steps": execution.accumulation,
+        "gradient_clipping": 0.0,  # the default is 1
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "bf16": {"enabled": execution.dtype == torch.bfloat16, "check_grad_overflow": False},
+        "timers": {"throughput": {"enabled": False}},  # it waits for the device at every step
+    }
+    # Wherever gradients are summed, it is in float32. DeepSpeed's default is the model's type.
+    if ranks > 1:
+        config["communication_data_type"] = "fp32"
+    if execution.zero > 1 and ranks * execution.accumulation > 1:
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
+    return config
+
+
+def _import_deepspeed(rank: Rank) -> Any:
+    os.environ["DS_ACCELERATOR"] = rank.device.type
+    os.environ["LOCAL_RANK"] = str(rank.device.index or 0)  # DeepSpeed takes this for the number of the device
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)  # it warns on stdout, about choices made on purpose here
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run first compiles C++ for a minute
+    return deepspeed

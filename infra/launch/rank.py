@@ -1,0 +1,75 @@
+"""A process's place among its peers. The launcher sets every field; nothing is guessed from host names."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from infra.devices import cpu_cores
+
+Piece = TypeVar("Piece")
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int = 0
+    count: int = 1
+    local_index: int = 0
+    local_count: int = 1
+    rendezvous: str | None = None
+    """Where the ranks meet, as a torch.distributed URL. A lone rank needs none."""
+
+    @property
+    def is_leader(self) -> bool:
+        return self.index == 0
+
+    @cached_property
+    def device(self) -> torch.device:
+        gpus = torch.cuda.device_count()
+        if not gpus:
+            return torch.device("cpu")
+        # A scheduler may show each rank only its own GPU, which is then number 0 for all of them.
+        return torch.device("cuda", self.local_index if gpus > 1 else 0)
+
+    @property
+    def cores(self) -> int:
+        return max(1, cpu_cores() // self.local_count)
+
+    def share(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
+        """This rank's part of independent pieces of work."""
+        return pieces[self.index :: self.count]
+
+    def seed(self, seed: int) -> None:
+        """Seed this device's generator alone. `torch.manual_seed` visits every backend, too slowly for each step."""
+        device = self.device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        generator.manual_seed(seed)
+
+    @contextmanager
+    def gang(self) -> Iterator[None]:
+        """Join the other ranks, for collectives."""
+        gpu = self.device if self.device.type == "cuda" else None
+        dist.init_process_group(
+            "nccl" if gpu else "gloo",
+            init_method=self.rendezvous,
+            store=None if self.rendezvous else dist.HashStore(),
+            rank=self.index,
+            world_size=self.count,
+            timeout=COLLECTIVE_TIMEOUT,
+            device_id=gpu,
+        )
+        try:
+            yield
+            dist.barrier()
+        except BaseException:
+            # Leaving the group can block on peers, or fail them before this rank has said what went wrong.
+            if self.count == 1:
+                dist.destroy_process_group()
+            raise
+        dist.destroy_process_group()

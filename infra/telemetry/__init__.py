@@ -1,0 +1,1 @@
+"""Progress for people and metrics for programs."""
