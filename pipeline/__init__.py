@@ -1,0 +1,1 @@
+"""The stages, their settings and formats, and the command line."""

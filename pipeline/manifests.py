@@ -1,0 +1,86 @@
+"""`manifest.json`: what a folder holds. It is written last, so a folder that has one is complete."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from infra.background import ahead
+from infra.errors import UserError
+from infra.storage import sha256_of, write_json
+from infra.telemetry.terminal import progress
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+Kind = Literal["latents", "samples", "run", "checkpoint"]
+
+
+class FileRecord(BaseModel, frozen=True):
+    name: str
+    size: int
+    sha256: str
+    count: int | None = None
+    """Examples in a shard."""
+    inputs: str | None = None
+    """A fingerprint of what the shard was made from."""
+    skipped: tuple[str, ...] = ()
+    """Unreadable images that were left out."""
+
+    @classmethod
+    def of(cls, folder: Path, name: str, **details: Any) -> Self:
+        return cls(name=name, size=(folder / name).stat().st_size, sha256=sha256_of(folder / name), **details)
+
+    def damage(self, folder: Path, *, checksum: bool) -> str | None:
+        file = folder / self.name
+        if not file.exists():
+            return "is missing"
+        if (size := file.stat().st_size) != self.size:
+            return f"has {size:,} bytes where the manifest says {self.size:,}"
+        return "does not match its checksum" if checksum and sha256_of(file) != self.sha256 else None
+
+
+class Stored(BaseModel, frozen=True):
+    """The part that `manifest.json` and `settings.json` share."""
+
+    format_version: int = FORMAT_VERSION
+    kind: Kind
+    settings: dict[str, Any]
+
+    @classmethod
+    def from_file(cls, file: Path, kind: Kind) -> Self:
+        try:
+            content = json.loads(file.read_bytes())
+            if content["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{file} was written by a newer dit-suite. Upgrade to read it.")
+            if content["kind"] != kind:
+                raise UserError(f"{file.parent} is a {content['kind']} folder, where a {kind} folder is needed.")
+            return cls.model_validate(content)
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{file} is damaged, or was not written by dit-suite. Restore it from a copy.") from None
+
+    def to_file(self, file: Path) -> None:
+        write_json(file, self.model_dump(mode="json", exclude_defaults=True) | {"format_version": self.format_version})
+
+
+class Manifest(Stored, frozen=True):
+    files: list[FileRecord]
+
+    def write(self, folder: Path) -> None:
+        self.to_file(folder / MANIFEST)
+
+
+def verify(folder: Path, files: Iterable[FileRecord], remedy: str, *, checksum: bool, show: bool = False) -> None:
+    records = list(files)
+    findings = ahead(lambda record: record.damage(folder, checksum=checksum), records, threads=8, depth=16)
+    with progress("Checking files", len(records), show=show) as advance:
+        for record, damage in zip(records, findings, strict=True):
+            if damage:
+                raise UserError(f"{folder / record.name} {damage}. {remedy}")
+            advance(1)
+
+
+def fingerprint(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

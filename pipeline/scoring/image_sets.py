@@ -1,0 +1,126 @@
+"""The three forms in which images can be scored: sample shards, an .npz, and an image source."""
+
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from dit.metrics.frechet import Gaussian
+from dit.randomness import RowRandom
+from infra.background import ahead
+from infra.devices import cpu_cores
+from infra.errors import UserError
+from pipeline.folders import SETTINGS
+from pipeline.manifests import MANIFEST, fingerprint, verify
+from pipeline.shards.format import ShardManifest
+from pipeline.shards.images import read_images
+from pipeline.sources.folders import open_source
+from pipeline.sources.pixels import Unreadable, centre_crop
+
+_STORED_STATISTICS = {"pooled": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    location: Path
+    count: int
+    size: int | None
+    identity: str
+    """Changes whenever the images do."""
+    images: Callable[[], Iterator[np.ndarray]]
+    """Each is uint8 (size, size, 3)."""
+    settings: dict[str, Any] | None = None
+    """How they were sampled, where that is known."""
+    statistics: dict[str, Gaussian] = field(default_factory=dict)
+    """Of the 2015 Inception over a whole data set, as ADM's reference files hold them."""
+
+
+def open_image_set(location: Path, crop: int | None) -> ImageSet:
+    """`crop` applies to image sources. Without it, their images must be squares of one size."""
+    if location.is_file():
+        return _from_npz(location)
+    if (location / MANIFEST).exists() or (location / SETTINGS).exists() or any(location.glob("shard-*.tar")):
+        return _from_shards(location)
+    return _from_source(location, crop)
+
+
+def _from_shards(folder: Path) -> ImageSet:
+    manifest = ShardManifest.read(folder, "samples")
+    if strays := {file.name for file in folder.glob("[!.]*.tar")} - {shard.name for shard in manifest.shards}:
+        raise UserError(f"{folder / min(strays)} is not in the manifest, so it is of other samples. Move it away.")
+    verify(folder, manifest.shards, manifest.remedy, checksum=True)
+    identity = fingerprint([shard.sha256 for shard in manifest.shards])
+
+    def images() -> Iterator[np.ndarray]:
+        return (pixels for pixels, _ in read_images(folder, manifest))
+
+    return ImageSet(folder, manifest.count, manifest.settings["size"], identity, images, manifest.settings)
+
+
+def _from_source(location: Path, crop: int | None) -> ImageSet:
+    source = open_source(location, labelled=False)
+    # Folders come sorted by class. That would lower the Inception Score, and bias any subset.
+    order = RowRandom.of(torch.arange(len(source.entries)), "scoring order").keys.argsort().tolist()
+
+    def read(index: int, size: int | None) -> np.ndarray:
+        try:
+            with source.open(index) as image:
+                size = size or image.width
+                if not crop and image.size != (size, size):
+                    raise UserError(
+                        f"{location / source.entries[index].name} is {image.width} x {image.height}, but samples must "
+                        "be squares of one size. Give --size to crop them all as training images are cropped."
+                    )
+                return centre_crop(image, size)
+        except Unreadable as error:
+            raise UserError(f"Cannot read {error}. Replace or remove it.") from None
+
+    size = len(read(order[0], crop))
+
+    def images() -> Iterator[np.ndarray]:
+        return ahead(lambda index: read(index, size), order, threads=min(cpu_cores(), 16), depth=256)
+
+    return ImageSet(location, len(order), size, fingerprint(source.location, source.entries, size), images)
+
+
+def _from_npz(file: Path) -> ImageSet:
+    try:
+        with zipfile.ZipFile(file) as archive, np.load(file) as arrays:
+            identity = fingerprint([(member.filename, member.CRC, member.file_size) for member in archive.infolist()])
+            statistics = {
+                name: Gaussian(*(torch.from_numpy(arrays[key]).double() for key in keys))
+                for name, keys in _STORED_STATISTICS.items()
+                if set(keys) <= set(arrays.files)
+            }
+            count, size = 0, None
+            if "arr_0" in arrays.files:
+                with archive.open("arr_0.npy") as stream:
+                    count, size = _read_header(stream, file)
+            elif not statistics:
+                raise UserError(f"{file} has neither images, `arr_0`, nor statistics, `mu` and `sigma`.")
+    except (zipfile.BadZipFile, ValueError, EOFError):
+        raise UserError(f"{file} is not a whole .npz file. Give one, sample shards or a folder of images.") from None
+
+    def images() -> Iterator[np.ndarray]:
+        """Streamed: 50,000 images at 256 px are 10 GB."""
+        try:
+            with zipfile.ZipFile(file) as archive, archive.open("arr_0.npy") as stream:
+                count, size = _read_header(stream, file)
+                for _ in range(count):
+                    yield np.frombuffer(stream.read(size * size * 3), np.uint8).reshape(size, size, 3)
+        except (zipfile.BadZipFile, ValueError) as error:
+            raise UserError(f"{file} is damaged ({error}). Copy it again.") from None
+
+    return ImageSet(file, count, size, identity, images, statistics=statistics)
+
+
+def _read_header(stream: IO[bytes], file: Path) -> tuple[int, int]:
+    np.lib.format.read_magic(stream)
+    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
+    if dtype != np.uint8 or len(shape) != 4 or shape[1:] != (shape[1], shape[1], 3) or fortran_order:
+        raise UserError(f"`arr_0` in {file} is {dtype} {shape}. It must be uint8 (N, size, size, 3), in C order.")
+    return shape[0], shape[1]

@@ -1,0 +1,55 @@
+"""Which network gives the features, and what its scores may be called."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from torch import nn
+
+from dit.metrics import dinov2, inception
+from infra.errors import UserError
+from infra.storage import sha256_of
+from pipeline.settings.stages import FidSettings
+
+STAND_IN = "stand-in"
+
+
+@dataclass(frozen=True)
+class Network:
+    name: str
+    """The `features` setting, or STAND_IN for an Inception with other weights than those of 2015."""
+    weights: Path
+    sha256: str
+
+    @classmethod
+    def fetch(cls, settings: FidSettings) -> Self:
+        if settings.features == "inception":
+            weights = settings.weights or inception.fetch_weights()
+            if not weights.is_file():
+                raise UserError(f"{weights} is not a file. Give the Inception weights from {inception.URL}.")
+            sha256 = sha256_of(weights)
+            return cls("inception" if sha256 == inception.SHA256 else STAND_IN, weights, sha256)
+        hub_name, width = dinov2.MODELS[settings.features]
+        weights = dinov2.fetch_weights(str(settings.weights or hub_name))
+        if json.loads(weights.with_name("config.json").read_bytes()).get("hidden_size") != width:
+            raise UserError(f"{weights.parent} is not {hub_name}, which --features {settings.features} stands for.")
+        return cls(settings.features, weights, sha256_of(weights))
+
+    @property
+    def is_dinov2(self) -> bool:
+        return self.name in dinov2.MODELS
+
+    def build(self) -> nn.Module:
+        return (dinov2.DINOv2 if self.is_dinov2 else inception.Inception)(self.weights).eval()
+
+    def prepare(self, pixels: np.ndarray) -> np.ndarray:
+        return dinov2.resize(pixels) if self.is_dinov2 else pixels
+
+    def name_scores(self, scores: dict[str, float]) -> dict[str, float]:
+        """Only the 2015 Inception's scores get the names that papers use."""
+        if self.name == "inception":
+            return scores
+        neutral = {"fid": "fd", "sfid": "spatial_fd", "inception_score": "classifier_score"}
+        return {f"{neutral.get(key, key)}_{self.name.replace('-', '_')}": value for key, value in scores.items()}

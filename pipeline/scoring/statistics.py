@@ -1,0 +1,106 @@
+"""One pass of a network over a set of images, and the cache that spares a reference a second one."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+
+from dit.metrics.frechet import Gaussian, Moments
+from infra.background import ahead
+from infra.devices import cpu_cores, default_device, exact_float32
+from infra.errors import Fault
+from infra.storage import atomic
+from infra.telemetry.terminal import progress, say
+from pipeline.manifests import FORMAT_VERSION, fingerprint
+from pipeline.scoring.image_sets import ImageSet
+from pipeline.scoring.networks import Network
+
+REFERENCE_POINTS = 10_000
+"""How many reference images precision and recall use, as in ADM's reference files."""
+_FITTED = ("pooled", "spatial")
+_ROWS_PER_UPDATE = 512  # a covariance update costs nearly the same for one row as for hundreds
+
+
+@dataclass(frozen=True)
+class Statistics:
+    gaussians: dict[str, Gaussian]
+    points: Tensor
+    """Pooled features, for precision and recall."""
+    logits: Tensor | None = None
+
+
+class Extractor:
+    def __init__(self, network: Network, batch: int | None) -> None:
+        self.network, self.device = network, default_device()
+        self.batch = batch or (128 if self.device.type == "cuda" else 8)
+
+    @cached_property
+    def module(self) -> nn.Module:
+        return self.network.build().to(self.device)
+
+    def of_samples(self, samples: ImageSet) -> Statistics:
+        return self._extract("Samples", samples, samples.count, keep=samples.count)
+
+    def of_reference(self, reference: ImageSet, count: int) -> Statistics:
+        key = fingerprint(FORMAT_VERSION, reference.identity, count, self.network.sha256)
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dit-suite" / f"{key}.safetensors"
+        try:
+            stored = load_file(cache)
+        except (FileNotFoundError, SafetensorError):
+            statistics = self._extract("Reference images", reference, count, keep=REFERENCE_POINTS)
+            _store(cache, statistics)
+            return statistics
+        fitted = [name for name in _FITTED if f"{name}.mean" in stored]
+        gaussians = {name: Gaussian(stored[f"{name}.mean"], stored[f"{name}.covariance"]) for name in fitted}
+        return Statistics(gaussians, stored["points"])
+
+    def _extract(self, label: str, images: ImageSet, count: int, keep: int) -> Statistics:
+        moments: dict[str, Moments] = {}
+        kept: dict[str, list[Tensor]] = defaultdict(list)
+        seen = 0
+        for outputs in self._outputs(label, images, count):
+            for name, values in outputs.items():
+                if name in _FITTED:
+                    moments[name] = moments.get(name) or Moments(values.shape[1], self.device)
+                    moments[name].add(values)
+                if name != "spatial" and seen < keep:
+                    kept[name].append(values[: keep - seen].cpu())
+            seen += len(outputs["pooled"])
+        gaussians = {name: fitted.gaussian() for name, fitted in moments.items()}
+        return Statistics(gaussians, torch.cat(kept["pooled"]), torch.cat(kept["logits"]) if kept["logits"] else None)
+
+    def _outputs(self, label: str, images: ImageSet, count: int) -> Iterator[dict[str, Tensor]]:
+        module = self.module
+        prepared = ahead(
+            self.network.prepare, islice(images.images(), count), threads=min(cpu_cores(), 8), depth=self.batch
+        )
+        with progress(label, count) as advance:
+            while group := list(islice(prepared, max(self.batch, _ROWS_PER_UPDATE))):
+                outputs = []
+                for start in range(0, len(group), self.batch):
+                    pixels = torch.from_numpy(np.stack(group[start : start + self.batch]))
+                    with torch.no_grad(), exact_float32():
+                        # A copy: DINOv2's output is a view that would keep all of its tokens in memory.
+                        outputs.append({name: x.clone() for name, x in module(pixels.to(self.device)).items()})
+                    advance(len(pixels))
+                yield {name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}
+
+
+def _store(cache: Path, statistics: Statistics) -> None:
+    tensors = {"points": statistics.points}
+    for name, (mean, covariance) in statistics.gaussians.items():
+        tensors |= {f"{name}.mean": mean, f"{name}.covariance": covariance}
+    try:
+        with atomic(cache) as partial:
+            partial.write_bytes(save(tensors))
+    except Fault as fault:  # hours of work must still end in a score
+        say(f"The reference's statistics are not cached. {fault}")

@@ -1,0 +1,72 @@
+"""What all settings share: strictness, layering, and errors that name the setting."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from infra.errors import UserError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def given(self, section: type[BaseModel] | None = None) -> dict[str, Any]:
+        """Only the values that someone set, as a layer for `merge`; with `section`, only those that it has too."""
+        return self.model_dump(exclude_unset=True, include=set(section.model_fields) if section else None)
+
+
+def _local_path(value: Any) -> Any:
+    if isinstance(value, str) and "://" in value:
+        raise ValueError("it must be a path on this machine, not a URL")
+    return Path(value).expanduser() if isinstance(value, str | Path) else value
+
+
+LocalPath = Annotated[Path, BeforeValidator(_local_path)]
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win, setting by setting."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for name, value in layer.items():
+            both_sections = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
+            merged[name] = merge(merged[name], value) if both_sections else value
+    return merged
+
+
+def validate(schema: type[Model], values: Any, origin: str) -> Model:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as failure:
+        raise UserError(f"{origin}: " + " ".join(_explain(schema, error) for error in failure.errors())) from None
+
+
+def _explain(schema: type[BaseModel], error: Mapping[str, Any]) -> str:
+    name = ".".join(map(str, error["loc"]))
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if error["type"] == "extra_forbidden":
+        return f"there is no setting `{name}`. Did you mean `{_nearest(name, _names(schema))}`?"
+    if error["type"] == "model_type":
+        reason = "it should be a section of `name: value` lines"
+    if error["type"] == "missing":
+        return f"`{name}` is missing."
+    return f"`{name}` is {error['input']!r}, but {reason}." if name else f"{reason}."
+
+
+def _names(schema: type[BaseModel], prefix: str = "") -> list[str]:
+    names = []
+    for name, field in schema.model_fields.items():
+        names.append(prefix + name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            names += _names(field.annotation, f"{prefix}{name}.")
+    return names
+
+
+def _nearest(name: str, known: list[str]) -> str:
+    in_another_section = [other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2]]
+    return difflib.get_close_matches(name, in_another_section or known, n=1, cutoff=0)[0]

@@ -1,0 +1,25 @@
+"""The sampling settings behind the tables of the DiT paper."""
+
+from typing import Any
+
+from pipeline.settings.stages import ProtocolName, SampleSettings
+
+_SHARED = {"sampler": "ddpm", "guidance": 1.0, "labels": "random", "classes": None, "ema": True}
+
+PROTOCOLS: dict[ProtocolName, dict[str, Any]] = {
+    "dit-scaling": _SHARED | {"count": 50_000, "steps": 250, "decoder": "mse"},
+    "dit-sampling-compute": _SHARED | {"count": 10_000, "decoder": "mse"},
+    "dit-unguided": _SHARED | {"count": 50_000, "steps": 250, "decoder": "ema"},
+    "dit-guided": _SHARED | {"count": 50_000, "steps": 250, "decoder": "ema", "guidance": 1.5, "guided_channels": 3},
+}
+
+
+def expand(layer: dict[str, Any]) -> dict[str, Any]:
+    """A layer of sample settings, over those of the protocol that it names."""
+    return PROTOCOLS[layer["protocol"]] | layer if layer.get("protocol") else layer
+
+
+def departures(settings: SampleSettings) -> list[str]:
+    """The settings that differ from the named protocol. With any, the samples may not carry its name."""
+    protocol = PROTOCOLS[settings.protocol] if settings.protocol else {}
+    return [name for name, value in protocol.items() if getattr(settings, name) != value]

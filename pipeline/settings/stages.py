@@ -1,0 +1,174 @@
+"""The settings of each stage. Every one is a key in a recipe and a flag, and its docstring is the flag's help."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from dit.models.config import PAPER_MODELS, PIXELS_PER_LATENT, Conditioning, DiTConfig
+from dit.weights.native import DEFAULT_VAE
+from infra.errors import UserError
+from pipeline.settings.base import LocalPath, Settings, validate
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+ImageSize = Annotated[int, Field(gt=0, le=2048, multiple_of=PIXELS_PER_LATENT)]
+Precision = Literal["fp32", "bf16"]
+
+
+class EncodeSettings(Settings):
+    size: ImageSize = 256
+    """Side of the square crop, in pixels."""
+    vae: str = DEFAULT_VAE
+    """The VAE: a Hugging Face name or a folder."""
+    precision: Literal["mixed", "fp32"] = "mixed"
+    """Mixed is fp16 on a GPU, and bf16 convolutions on a CPU that has them."""
+    shard_size: PositiveInt = 2048
+    """Images in a shard."""
+    skip_unreadable: bool = False
+    """Leave out images that cannot be decoded, and list them in the manifest."""
+    batch: PositiveInt | None = None
+    """Views in one call of the VAE. Default: by device and size."""
+    compile: bool | None = None
+    """Use torch.compile. Default: on a GPU."""
+
+
+class ModelSettings(Settings):
+    name: str | None = None
+    """One of the paper's twelve: S, B, L or XL with patch 2, 4 or 8, as in XL/2."""
+    depth: PositiveInt | None = None
+    """Blocks. This and the next three replace the named model's."""
+    width: PositiveInt | None = None
+    """Features of a token."""
+    heads: PositiveInt | None = None
+    """Attention heads."""
+    patch: PositiveInt | None = None
+    """Side of a patch, in latent pixels."""
+    conditioning: Conditioning = "adaln-zero"
+    """How the timestep and class enter each block."""
+    classes: PositiveInt | None = None
+    """The number of classes that the data must have. Default: whatever it has."""
+    dropout: Share = 0.0
+    """Dropout on each sublayer's output."""
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str | None) -> str | None:
+        if name and (name := name.upper().removeprefix("DIT-")) not in PAPER_MODELS:
+            raise ValueError(f"it should be one of {', '.join(PAPER_MODELS)}")
+        return name
+
+    def config(self, image_size: int, classes: int) -> DiTConfig:
+        if self.classes not in (None, classes):
+            raise UserError(
+                f"The recipe is for {self.classes} classes, but the data has {classes}. "
+                f"Use other data, or --model.classes {classes}."
+            )
+        values = PAPER_MODELS.get(self.name or "", {}) | self.model_dump(exclude={"name"}, exclude_none=True)
+        if missing := [name for name in ("depth", "width", "heads", "patch") if name not in values]:
+            raise UserError(f"The recipe needs `model.name`, such as XL/2, or else the model's {', '.join(missing)}.")
+        return validate(
+            DiTConfig, values | {"latent_size": image_size // PIXELS_PER_LATENT, "classes": classes}, "model"
+        )
+
+
+class TrainSettings(Settings):
+    steps: PositiveInt = 400_000
+    """Train up to this step. A higher value extends a finished run."""
+    global_batch: PositiveInt = 256
+    """Images in one update, over all ranks."""
+    seed: NonNegativeInt = 0
+    """Decides the initial weights, the order of the data and all noise."""
+    learning_rate: PositiveFloat = 1e-4
+    """AdamW's rate."""
+    warmup_steps: NonNegativeInt = 0
+    """The rate rises linearly over these steps."""
+    decay_steps: PositiveInt | None = None
+    """The rate falls linearly to `final_learning_rate` at this step, and stays there. Default: no decay."""
+    final_learning_rate: NonNegativeFloat = 0.0
+    """The rate from `decay_steps` on."""
+    betas: tuple[Share, Share] = (0.9, 0.999)
+    """AdamW's two decays."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decoupled decay, on every weight."""
+    clip_norm: PositiveFloat | None = None
+    """Clip the gradient to this norm. Default: no clipping."""
+    ema_decay: Share = 0.9999
+    """The EMA averages about the last 1 / (1 - decay) steps."""
+    label_dropout: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """How often the null class replaces the label, which is what makes guidance possible."""
+    micro_batch: PositiveInt | None = None
+    """Images in one forward pass on one rank. Default: the most that fit."""
+    zero: Literal[1, 2, 3] = 2
+    """ZeRO stage: shard the optimizer (1), also the gradients (2), also the weights (3)."""
+    precision: Precision | None = None
+    """Of the working weights; the optimizer and EMA are always fp32. Default: bf16 where the hardware has it."""
+    compile: bool | None = None
+    """Compile the blocks and the optimizer. Default: on a GPU."""
+    cuda_graphs: bool = True
+    """Replay each block as a CUDA graph, on a GPU under ZeRO 1 or 2."""
+    log_every: PositiveInt = 100
+    """Steps between rows of metrics."""
+    checkpoint_every: PositiveInt = 10_000
+    """Steps between checkpoints."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the newest checkpoints stay whole, to resume from."""
+    snapshot_every: PositiveInt | None = None
+    """Steps between checkpoints whose EMA is kept for good. Default: that of every checkpoint is."""
+
+    def learning_rate_at(self, step: int) -> float:
+        """The rate of update `step`, counted from 0. It does not depend on `steps`, so extending changes no past."""
+        decayed = min(1, step / self.decay_steps) if self.decay_steps else 0
+        rate = self.learning_rate + decayed * (self.final_learning_rate - self.learning_rate)
+        return rate * min(1, (step + 1) / max(1, self.warmup_steps))
+
+
+ProtocolName = Literal["dit-scaling", "dit-sampling-compute", "dit-unguided", "dit-guided"]
+
+
+class SampleSettings(Settings):
+    protocol: ProtocolName | None = None
+    """The settings of one of the paper's experiments. Flags override them."""
+    count: PositiveInt = 100
+    """Images to make."""
+    sampler: Literal["ddpm", "ddim"] = "ddpm"
+    """Ancestral or deterministic sampling."""
+    steps: Annotated[int, Field(ge=2, le=1000)] = 250
+    """Denoising steps."""
+    guidance: NonNegativeFloat = 1.0
+    """Classifier-free guidance: 1 is none, and 0 is unconditional."""
+    guided_channels: Literal[3, 4] = 3
+    """The paper guides three of the four latent channels."""
+    decoder: str | None = None
+    """ema, mse, a Hugging Face name or a folder. Default: the VAE that encoded the training data."""
+    labels: Literal["random", "balanced"] = "random"
+    """Draw each label at random, as the paper does, or take the classes in turn."""
+    classes: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
+    """The labels to choose from. Default: all that had training images."""
+    seed: NonNegativeInt = 0
+    """Sample i depends only on this and i."""
+    step: PositiveInt | None = None
+    """Which of a run's checkpoints. Default: the newest."""
+    ema: bool = True
+    """Use the EMA weights, not the raw ones."""
+    precision: Precision | None = None
+    """With bf16 the decoder uses mixed precision too. Default: bf16 where the hardware has it."""
+    npz: bool = False
+    """Also write samples.npz, for ADM's evaluator."""
+    shard_size: PositiveInt = 256
+    """Images in a shard."""
+    batch: PositiveInt | None = None
+    """Images denoised at once. Default: by device and model."""
+    compile: bool | None = None
+    """Use torch.compile. Default: on a GPU."""
+
+
+class FidSettings(Settings):
+    features: Literal["inception", "dinov2", "dinov2-small"] = "inception"
+    """The network whose features are compared. Only the 2015 Inception gives FID."""
+    weights: LocalPath | None = None
+    """That network's weights, in place of a download: Inception's file, or DINOv2's folder."""
+    size: Annotated[int, Field(gt=0, le=2048)] | None = None
+    """Crop a folder of samples to this size. Default: they must be squares of one size."""
+    reference_count: Annotated[int, Field(ge=2)] | None = None
+    """Use only this many of the reference's images. Default: all."""
+    batch: PositiveInt | None = None
+    """Images in one call of the network. Default: by device."""

@@ -1,0 +1,1 @@
+"""Webdataset shards: writing them in pieces, and reading them in order or by index."""

@@ -1,0 +1,61 @@
+"""Sample shards, `INDEX.png` and `INDEX.cls`, and the two other forms that samples are exported in."""
+
+import io
+import math
+import zipfile
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from infra.storage import atomic
+from pipeline.shards.format import ShardManifest
+
+_PREVIEW_PIXELS = 2048
+_PREVIEW_COLUMNS = 10
+
+
+def to_payload(pixels: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)  # lossless at any level; this is the fastest
+    return buffer.getvalue()
+
+
+def read_images(folder: Path, manifest: ShardManifest) -> Iterator[tuple[np.ndarray, int]]:
+    """Pixels and labels, in order. Verify the files first: a tar that is cut at a header ends without a word."""
+    # Not WebDataset(path): it reads a path as a URL, with braces to expand and `pipe:` to run.
+    from webdataset.tariterators import group_by_keys, tar_file_expander
+
+    for shard in manifest.shards:
+        with (folder / shard.name).open("rb") as stream:
+            for sample in group_by_keys(tar_file_expander([{"url": shard.name, "stream": stream}])):
+                yield np.asarray(Image.open(io.BytesIO(sample["png"]))), int(sample["cls"])
+
+
+def write_preview(file: Path, manifest: ShardManifest) -> None:
+    """A grid of the first samples, row by row."""
+    size = manifest.settings["size"]
+    side = max(1, min(_PREVIEW_COLUMNS, _PREVIEW_PIXELS // size))
+    images = [pixels for pixels, _ in islice(read_images(file.parent, manifest), side**2)]
+    columns = min(side, len(images))
+    grid = Image.new("RGB", (columns * size, math.ceil(len(images) / columns) * size), "white")
+    for position, pixels in enumerate(images):
+        grid.paste(Image.fromarray(pixels), (position % columns * size, position // columns * size))
+    with atomic(file) as partial:
+        grid.save(partial)
+
+
+def write_npz(file: Path, manifest: ShardManifest) -> None:
+    """ADM's format: `arr_0` is uint8 (N, H, W, 3) and `arr_1` the labels. Streamed, since 50,000 images are 10 GB."""
+    size, labels = manifest.settings["size"], []
+    with atomic(file) as partial, zipfile.ZipFile(partial, "w") as archive:
+        with archive.open("arr_0.npy", "w", force_zip64=True) as stream:
+            header = {"descr": "|u1", "fortran_order": False, "shape": (manifest.count, size, size, 3)}
+            np.lib.format.write_array_header_1_0(stream, header)
+            for pixels, label in read_images(file.parent, manifest):
+                stream.write(pixels.tobytes())
+                labels.append(label)
+        with archive.open("arr_1.npy", "w") as stream:
+            np.save(stream, np.array(labels, np.int64))

@@ -1,0 +1,27 @@
+"""A latent example: `KEY.moments.npy`, float16 (view, moment, 4, I, I).
+
+The views are the image and its mirror image; the moments are the posterior's mean and std, already scaled.
+"""
+
+import io
+
+import numpy as np
+
+from pipeline.shards.reader import ShardReader
+
+VIEWS, MOMENTS = 2, 2
+
+
+def to_payload(moments: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, np.ascontiguousarray(moments, dtype="<f2"))
+    return buffer.getvalue()
+
+
+def read_moments(reader: ShardReader, examples: np.ndarray, latent_shape: tuple[int, int, int]) -> np.ndarray:
+    """(example, view, moment, 4, I, I). It takes each file's tail: parsing the header costs more than the read."""
+    moments = np.empty((len(examples), VIEWS, MOMENTS, *latent_shape), "<f2")
+    raw, size = moments.data.cast("B"), moments[0].nbytes
+    for row, payload in enumerate(reader.payloads(examples)):
+        raw[row * size : (row + 1) * size] = memoryview(payload)[-size:]
+    return moments

@@ -1,0 +1,52 @@
+"""From an image file of any usual kind to the square RGB crop that the paper trains on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+# By content, whatever the file is called. Pillow knows more formats, but some of those run other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
+MAX_ASPECT_RATIO = 200
+
+
+class Unreadable(Exception):
+    """The message names the file and the reason."""
+
+
+@contextmanager
+def open_image(file: Path) -> Iterator[Image.Image]:
+    """Reads only the header. A failure to decode within the block is an `Unreadable` too."""
+    try:
+        with Image.open(file, formats=FORMATS) as image:
+            if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+                raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
+            if image.mode == "F":
+                raise ValueError("its pixels are floating-point, with no known range")
+            yield image
+    except UnidentifiedImageError:
+        raise Unreadable(f"{file} (not an image in a supported format)") from None
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise Unreadable(f"{file} ({getattr(error, 'strerror', None) or error})") from None
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """EXIF rotation is ignored, as the paper's loader ignores it."""
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:  # `convert` would show whatever colours lie under the transparent parts
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def centre_crop(image: Image.Image, size: int) -> np.ndarray:
+    """ADM's crop, as uint8 (size, size, 3): halve by box filter while possible, resize by bicubic, cut the centre."""
+    image = to_rgb(image)
+    while min(image.size) >= 2 * size:
+        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+    scale = size / min(image.size)
+    image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
+    left, top = (image.width - size) // 2, (image.height - size) // 2
+    return np.asarray(image)[top : top + size, left : left + size]

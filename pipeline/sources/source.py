@@ -1,0 +1,52 @@
+"""A listed set of images. It is listed once, and pickles, so that every rank works from the same list."""
+
+import re
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from pipeline.sources.pixels import centre_crop
+
+DATA = Path(__file__).parent / "data"
+_LONGEST_KEY = 72  # a tar member's name has at most 100 bytes
+
+
+class Entry(NamedTuple):
+    name: str
+    label: int
+    size: int = 0
+    modified_ns: int = 0
+
+
+@dataclass(frozen=True)
+class Source(ABC):
+    location: str
+    entries: list[Entry]
+    classes: list[str]
+    """Names by label."""
+
+    @abstractmethod
+    def open(self, index: int) -> AbstractContextManager[Image.Image]:
+        """May raise `Unreadable`."""
+
+    def pixels(self, index: int, size: int) -> np.ndarray:
+        with self.open(index) as image:
+            return centre_crop(image, size)
+
+    def keys(self) -> list[str]:
+        """File names without extension, made unique and safe for webdataset, which cuts a name at its first dot."""
+        repeats: dict[str, int] = {}
+        keys = []
+        for entry in self.entries:
+            key = stem = re.sub(r"[^A-Za-z0-9_-]", "_", PurePosixPath(entry.name).stem)[:_LONGEST_KEY]
+            while key in repeats:
+                repeats[stem] += 1
+                key = f"{stem}-{repeats[stem]}"
+            repeats[key] = 1
+            keys.append(key)
+        return keys
