@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 
 # Paths reach the shell as variables, never as text, so any file name is safe.
+override SOURCE := $(value SOURCE)
+override OUT := $(value OUT)
 export SOURCE OUT
 
 .PHONY: help install quickstart encode-latents test test-gpu lint bench
@@ -24,7 +26,7 @@ encode-latents: $(INSTALLED) ## Turn class folders into latent shards [SOURCE=fo
 	$(BIN)/dit encode "$$SOURCE" "$$OUT" $(ARGS)
 
 test: $(INSTALLED) ## Run the tests on the CPU
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 -m 'not gpu' $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal -m 'not gpu' $(ARGS)
 
 test-gpu: $(INSTALLED) ## Check the GPU paths against fp32 on a CUDA device
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -46,7 +46,7 @@ def convert(state: dict[str, Tensor], heads: int | None) -> tuple[DiTConfig, dic
     if heads is None:
         raise WeightsError(
             f"The authors' format does not store the number of heads, and width {width} is none of the paper's. "
-            "Give it as `heads`."
+            "Give it as --heads, or to `dit.load` as `heads`."
         )
     config = DiTConfig(
         depth=sum(name.endswith("attn.qkv.weight") for name in state),

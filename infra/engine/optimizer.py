@@ -51,7 +51,7 @@ class ShardOptimizer(torch.optim.Optimizer):
         self.gradient_norm = squares.sqrt()
         finite = self.gradient_norm.isfinite()
         self.updates += finite
-        self._update(shard.detach(), shard.grad, *map(state.get, STATE_KEYS), finite, self._rates(group["lr"], finite))
+        self._update(shard.detach(), shard.grad, *map(state.get, STATE_KEYS), self._rates(group["lr"], finite))
 
     def _rates(self, learning_rate: float, finite: Tensor) -> Tensor:
         """The update's scalars, worked out in float64. A skipped step moves everything at a rate of zero."""
@@ -62,7 +62,7 @@ class ShardOptimizer(torch.optim.Optimizer):
         correction = (1 - beta2**n).sqrt()
         return torch.stack(
             [
-                clip,
+                torch.where(finite, clip, 0),
                 go * (1 - beta1),
                 go * (1 - beta2),
                 1 - go * (learning_rate * adamw.weight_decay),
@@ -77,11 +77,9 @@ def _sum_of_squares(gradient: Tensor) -> Tensor:
     return gradient.square().sum()
 
 
-def _update(
-    weights: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, ema: Tensor, finite: Tensor, rates: Tensor
-) -> None:
+def _update(weights: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, ema: Tensor, rates: Tensor) -> None:
     clip, mean_rate, square_rate, shrink, step_size, epsilon, ema_rate = rates.unbind()
-    gradient = torch.where(finite, gradient * clip, 0)
+    gradient = (gradient * clip).nan_to_num_(0)  # a skipped step's clip is 0, which leaves only zeros and NaN
     exp_avg.lerp_(gradient, mean_rate)
     exp_avg_sq.lerp_(gradient.square_(), square_rate)
     weights.mul_(shrink).addcdiv_(exp_avg * -step_size, exp_avg_sq.sqrt().add_(epsilon))

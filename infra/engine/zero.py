@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -174,5 +175,6 @@ def _import_deepspeed(rank: Rank) -> Any:
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)  # it warns on stdout, about choices made on purpose here
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # as DeepSpeed calls it
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run first compiles C++ for a minute
     return deepspeed

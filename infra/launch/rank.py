@@ -1,5 +1,6 @@
 """A process's place among its peers. The launcher sets every field; nothing is guessed from host names."""
 
+import atexit
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -54,22 +55,17 @@ class Rank:
     @contextmanager
     def gang(self) -> Iterator[None]:
         """Join the other ranks, for collectives."""
-        gpu = self.device if self.device.type == "cuda" else None
-        dist.init_process_group(
-            "nccl" if gpu else "gloo",
-            init_method=self.rendezvous,
-            store=None if self.rendezvous else dist.HashStore(),
-            rank=self.index,
-            world_size=self.count,
-            timeout=COLLECTIVE_TIMEOUT,
-            device_id=gpu,
-        )
-        try:
-            yield
-            dist.barrier()
-        except BaseException:
-            # Leaving the group can block on peers, or fail them before this rank has said what went wrong.
-            if self.count == 1:
-                dist.destroy_process_group()
-            raise
-        dist.destroy_process_group()
+        if not dist.is_initialized():  # DeepSpeed keeps the first group that it sees, so a process only ever has one
+            gpu = self.device if self.device.type == "cuda" else None
+            dist.init_process_group(
+                "nccl" if gpu else "gloo",
+                init_method=self.rendezvous,
+                store=None if self.rendezvous else dist.HashStore(),
+                rank=self.index,
+                world_size=self.count,
+                timeout=COLLECTIVE_TIMEOUT,
+                device_id=gpu,
+            )
+            atexit.register(dist.destroy_process_group)
+        yield
+        dist.barrier()

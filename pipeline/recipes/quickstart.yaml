@@ -32,4 +32,4 @@ sample:
 
 fid:
   features: dinov2-small
-  reference_count: 1000
+  reference_count: 500

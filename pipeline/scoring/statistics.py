@@ -24,6 +24,7 @@ from pipeline.manifests import FORMAT_VERSION, fingerprint
 from pipeline.scoring.image_sets import ImageSet
 from pipeline.scoring.networks import Network
 
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dit-suite"
 REFERENCE_POINTS = 10_000
 """How many reference images precision and recall use, as in ADM's reference files."""
 _FITTED = ("pooled", "spatial")
@@ -52,7 +53,7 @@ class Extractor:
 
     def of_reference(self, reference: ImageSet, count: int) -> Statistics:
         key = fingerprint(FORMAT_VERSION, reference.identity, count, self.network.sha256)
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dit-suite" / f"{key}.safetensors"
+        cache = CACHE / f"{key}.safetensors"
         try:
             stored = load_file(cache)
         except (FileNotFoundError, SafetensorError):

@@ -1,11 +1,11 @@
 """What all settings share: strictness, layering, and errors that name the setting."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
 
 from infra.errors import UserError
 
@@ -14,6 +14,14 @@ Model = TypeVar("Model", bound=BaseModel)
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _no_truth_as_number(cls, value: Any, convert: Callable[[Any], Any]) -> Any:
+        converted = convert(value)
+        if isinstance(value, bool) and not isinstance(converted, bool):
+            raise ValueError("it should be a number")
+        return converted
 
     def given(self, section: type[BaseModel] | None = None) -> dict[str, Any]:
         """Only the values that someone set, as a layer for `merge`; with `section`, only those that it has too."""

@@ -83,7 +83,7 @@ class TrainSettings(Settings):
     """The rate rises linearly over these steps."""
     decay_steps: PositiveInt | None = None
     """The rate falls linearly to `final_learning_rate` at this step, and stays there. Default: no decay."""
-    final_learning_rate: NonNegativeFloat = 0.0
+    final_learning_rate: PositiveFloat = 1e-6
     """The rate from `decay_steps` on."""
     betas: tuple[Share, Share] = (0.9, 0.999)
     """AdamW's two decays."""
@@ -149,6 +149,8 @@ class SampleSettings(Settings):
     """Which of a run's checkpoints. Default: the newest."""
     ema: bool = True
     """Use the EMA weights, not the raw ones."""
+    heads: PositiveInt | None = None
+    """For a file in the authors' format whose width is none of the paper's."""
     precision: Precision | None = None
     """With bf16 the decoder uses mixed precision too. Default: bf16 where the hardware has it."""
     npz: bool = False

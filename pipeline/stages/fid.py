@@ -63,9 +63,7 @@ def fid(samples_path: Path, reference_path: Path, settings: FidSettings, options
 def open_reference(location: Path, size: int) -> ImageSet:
     reference = open_image_set(location, size)
     if reference.size not in (None, size):
-        raise UserError(
-            f"The samples are {size} px, but {location} is {reference.size} px. Use one of their size."
-        )
+        raise UserError(f"The samples are {size} px, but {location} is {reference.size} px. Use one of their size.")
     return reference
 
 
@@ -77,8 +75,8 @@ def uses_stored_statistics(reference: ImageSet, network: Network) -> bool:
         return True
     if reference.count < 2:
         raise UserError(
-            f"{reference.location} has {reference.count} images, and only the 2015 Inception can use stored statistics. "
-            "Give a reference with at least 2 images."
+            f"{reference.location} has {reference.count} images, and only the 2015 Inception can use stored "
+            "statistics. Give a reference with at least 2 images."
         )
     return False
 

@@ -43,7 +43,7 @@ def sample(model: Path, out: Path, settings: SampleSettings, options: Options) -
     settings = _resolve(settings, description)
     size = description.model.image_size
     named = {"location": str(file.resolve()), "kind": description.kind, "step": description.step, "sha256": sha256}
-    recorded = settings.model_dump(mode="json", exclude={"step", "ema"})
+    recorded = settings.model_dump(mode="json", exclude={"step", "ema", "heads"})
     recorded |= {"size": size, "weights": named, "model": description.model.model_dump(mode="json")}
     pieces = Pieces(Output(out, "samples", recorded, _MAY_CHANGE), settings.count, settings.shard_size)
     pieces.output.check()
@@ -83,7 +83,7 @@ def _pinned_weights(model: Path, out: Path, settings: SampleSettings) -> Weights
         step = stored["weights"]["step"]
         if step != max(available):
             say(f"{out} is for step {step:,}. To sample step {max(available):,}, choose another folder.")
-    return load_weights(model, step=step, ema=settings.ema)
+    return load_weights(model, step=step, ema=settings.ema, heads=settings.heads)
 
 
 def _resolve(settings: SampleSettings, description: Description) -> SampleSettings:
@@ -133,7 +133,7 @@ class _Sampler:
 
     def run(self, rank: Rank) -> None:
         settings, device, mine = self.settings, rank.device, rank.share(self.missing)
-        model, description, _, sha256 = load_weights(self.file, ema=settings.ema)
+        model, description, _, sha256 = load_weights(self.file, ema=settings.ema, heads=settings.heads)
         if sha256 != self.sha256:
             raise UserError(f"{self.file} has changed since sampling began. Choose another folder for the new weights.")
         precision, compile = choose_precision(settings.precision), choose_compile(settings.compile)

@@ -1,0 +1,128 @@
+import os
+
+# Before torch is imported. Two test workers share two cores, and child processes inherit this.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from hypothesis import settings
+from safetensors.torch import load_file
+
+from tests.support import FIXTURES, TINY_RECIPE, Dit, write_class_folders
+
+settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "photos" not in item.fixturenames)  # the longest test starts first
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_site_file(tmp_path_factory):
+    """The developer's site file must not reach a test."""
+    file = tmp_path_factory.mktemp("site") / "site.yaml"
+    file.touch()
+    os.environ["DIT_SITE"] = str(file)
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pipeline.scoring.statistics.CACHE", tmp_path / "cache")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def dit(capfd):
+    return Dit(capfd)
+
+
+@pytest.fixture(scope="session")
+def golden():
+    return load_file(FIXTURES / "dit_tiny.safetensors")
+
+
+@pytest.fixture(scope="session")
+def authors_weights(golden):
+    return {name.removeprefix("weights."): value for name, value in golden.items() if name.startswith("weights.")}
+
+
+@pytest.fixture
+def golden_model(authors_weights, tmp_path):
+    from dit import load
+
+    torch.save(authors_weights, tmp_path / "golden.pt")
+    return load(tmp_path / "golden.pt", heads=4)
+
+
+@pytest.fixture(scope="session")
+def photos():
+    """Class folders of real ImageNet photographs, which cannot ship with the project."""
+    folder = os.environ.get("DIT_TEST_PHOTOS")
+    if not folder or not Path(folder).is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("DIT_TEST_PHOTOS names no folder of ImageNet classes")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_vae(tmp_path_factory):
+    """The real architecture, narrow and with random weights, for tests that are not about the VAE."""
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("vae")
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    AutoencoderKL(**blocks, block_out_channels=[8] * 4, norm_num_groups=2).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """Three classes of ten images."""
+    return write_class_folders(tmp_path_factory.mktemp("source"), classes=3, per_class=10)
+
+
+@pytest.fixture(scope="session")
+def latents(tmp_path_factory, source, tiny_vae):
+    """Shards of 12, 12 and 6 images."""
+    folder = tmp_path_factory.mktemp("latents")
+    Dit().ok("encode", source, folder, size=32, vae=tiny_vae, shard_size=12)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory):
+    file = tmp_path_factory.mktemp("recipe") / "tiny.yaml"
+    file.write_text(yaml.safe_dump(TINY_RECIPE))
+    return file
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, recipe, latents):
+    """An undisturbed run of 20 steps."""
+    folder = tmp_path_factory.mktemp("run")
+    Dit().ok("train", recipe, data=latents, out=folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """torchvision's Inception v3 in the shape of the 2015 network. Its scores are not FID."""
+    from huggingface_hub import hf_hub_download
+
+    weights = load_file(hf_hub_download("timm/inception_v3.tv_in1k", "model.safetensors"))
+    weights = {name: value for name, value in weights.items() if not name.startswith("AuxLogits")}
+    for name in ("fc.weight", "fc.bias"):
+        weights[name] = torch.cat([weights[name], torch.zeros_like(weights[name][:8])])
+    file = tmp_path_factory.mktemp("inception") / "stand-in.pth"
+    torch.save(weights, file)
+    return file

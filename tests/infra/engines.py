@@ -1,0 +1,66 @@
+"""A small training problem, solved by the engine and by plain PyTorch."""
+
+import copy
+
+import torch
+
+from dit.objectives.ddpm.chain import Chain
+from dit.objectives.ddpm.loss import DDPMLoss
+from dit.randomness import RowRandom
+from infra.engine.optimizer import AdamW
+from infra.engine.zero import Engine, Execution
+from tests.support import joined, relative_error
+
+RATE = 1e-3
+
+
+class Problem:
+    def __init__(self, model, global_batch, device="cpu"):
+        self.model, self.global_batch, self.device = model, global_batch, device
+        self.objective = DDPMLoss(Chain(device=device), model.config.classes, 0.1)
+
+    def loss(self, network, batch):
+        """A batch is the numbers of its rows, and a factor that a test can poison."""
+        rows, factor = batch
+        random = RowRandom.of(rows, "problem")
+        x0 = random.normal("data", self.model.config.latent_shape)
+        terms = self.objective(network, x0, rows % self.model.config.classes, random)
+        return {"loss": terms["loss"] * factor}
+
+    def rows(self, step):
+        return torch.arange(step * self.global_batch, (step + 1) * self.global_batch, device=self.device)
+
+    def engine(self, rank, adamw, *, zero, dtype, micro_batch, **tuning):
+        self.rank, self.micro_batch = rank, micro_batch
+        execution = Execution(zero, dtype, micro_batch, self.global_batch // rank.count // micro_batch, **tuning)
+        return Engine(self.model, self.loss, self.micro_batches(0)[0], adamw, execution, rank)
+
+    def micro_batches(self, step):
+        return [(rows, 1.0) for rows in self.rows(step).chunk(self.rank.count)[self.rank.index].split(self.micro_batch)]
+
+    def plain_training(self, adamw, steps):
+        model = copy.deepcopy(self.model).to(self.device)
+        weights = dict(model.named_parameters())
+        ema = {name: weight.detach().double() for name, weight in weights.items()}
+        optimizer = torch.optim.AdamW(weights.values(), RATE, adamw.betas, adamw.epsilon, adamw.weight_decay)
+        for step in range(steps):
+            optimizer.zero_grad()
+            self.loss(model, (self.rows(step), 1.0))["loss"].backward()
+            norm = torch.nn.utils.clip_grad_norm_(weights.values(), adamw.clip_norm or float("inf"))
+            optimizer.step()
+            ema = {name: ema[name].lerp(weights[name].detach().double(), 1 - adamw.ema_decay) for name in ema}
+        moments = {
+            key: {name: optimizer.state[w][key] for name, w in weights.items()} for key in ("exp_avg", "exp_avg_sq")
+        }
+        return {"raw": weights, "ema": ema, **moments}, norm
+
+    def gradient_error(self, rank, **execution):
+        """Against fp32, on the second step, where stale buffers would show. At beta1 = 0, exp_avg is the gradient."""
+        engine = self.engine(rank, AdamW(betas=(0.0, 0.999)), **execution)
+        for step in (1, 0):
+            engine.step(self.micro_batches(step), learning_rate=0.0)
+        state = engine.gather()
+        if not rank.is_leader:
+            return 0.0
+        expected, _ = self.plain_training(AdamW(betas=(0.0, 0.999)), steps=1)
+        return relative_error(joined(state.parts["exp_avg"]), joined(expected["exp_avg"]))

@@ -1,0 +1,260 @@
+"""The real DeepSpeed engine against plain PyTorch. Each check runs on every rank, under ZeRO 1, 2 and 3."""
+
+import gc
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from dit.models.blocks import BLOCKS
+from infra.engine import memory
+from infra.engine.flat import FlatBlock
+from infra.engine.optimizer import AdamW
+from infra.launch.local import launch
+from tests.infra.engines import RATE, Problem
+from tests.support import joined, random_model, relative_error
+
+STAGES = (1, 2, 3)
+FP32, BF16 = torch.float32, torch.bfloat16
+
+
+def in_gang(check, rank):
+    with rank.gang():
+        check(rank)
+
+
+def on_ranks(count, check):
+    launch(partial(in_gang, check), count)
+
+
+def check_equals_plain_adamw(rank):
+    adamw = AdamW(betas=(0.8, 0.95), weight_decay=0.1, clip_norm=0.5, ema_decay=0.9)
+    problem = Problem(random_model(), global_batch=12)
+    start = joined(problem.model.state_dict())
+    expected, norm = problem.plain_training(adamw, steps=6)
+    assert norm > adamw.clip_norm
+    for zero in STAGES:
+        engine = problem.engine(rank, adamw, zero=zero, dtype=FP32, micro_batch=2)
+        for step in range(6):
+            numbers = engine.step(problem.micro_batches(step), RATE)
+        assert numbers["grad_norm"].item() == pytest.approx(norm.item(), rel=1e-5)
+        state = engine.gather()
+        assert state.updates == 6
+        for part in expected if rank.is_leader else ():
+            origin = start if part in ("raw", "ema") else 0
+            assert relative_error(joined(state.parts[part]) - origin, joined(expected[part]) - origin) < 1e-4, (
+                zero,
+                part,
+            )
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_weights_moments_and_ema_equal_plain_adamw(ranks):
+    on_ranks(ranks, check_equals_plain_adamw)
+
+
+def check_gradients(rank):
+    """Pitfall L: the micro-batch does not change the gradient."""
+    problem = Problem(random_model(), global_batch=32 * rank.count)
+    for zero, micro_batch in itertools.product(STAGES, (2, 32)):
+        assert problem.gradient_error(rank, zero=zero, dtype=FP32, micro_batch=micro_batch) < 1e-5
+        assert problem.gradient_error(rank, zero=zero, dtype=BF16, micro_batch=micro_batch) < 0.02
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_gradients_equal_the_plain_models_with_and_without_16_way_accumulation(ranks):
+    on_ranks(ranks, check_gradients)
+
+
+@pytest.mark.parametrize("conditioning", BLOCKS)
+def test_every_kind_of_block_trains(conditioning):
+    def check(rank):
+        problem = Problem(random_model(conditioning=conditioning), global_batch=4)
+        assert problem.gradient_error(rank, zero=3, dtype=FP32, micro_batch=2) < 1e-5
+
+    on_ranks(1, check)
+
+
+def test_the_compiled_path_gives_the_same_gradients_from_one_compilation():
+    from torch._dynamo.utils import counters
+
+    def check(rank):
+        problem = Problem(random_model(), global_batch=32)
+        torch.compiler.reset()
+        counters.clear()
+        assert problem.gradient_error(rank, zero=2, dtype=BF16, micro_batch=2, compile=True) < 0.02
+        assert counters["stats"]["unique_graphs"] == 3  # the block, the norm and the update
+        assert problem.gradient_error(rank, zero=3, dtype=BF16, micro_batch=2, compile=True) < 0.02
+
+    on_ranks(1, check)
+
+
+def check_sums_are_float32(rank):
+    """In bf16, adding a thousandth of the sum to it changes nothing."""
+    problem = Problem(random_model(depth=1), global_batch=33 * rank.count)
+    for zero in STAGES:
+        engine = problem.engine(rank, AdamW(), zero=zero, dtype=BF16, micro_batch=1)
+        rows = torch.tensor([5])
+        small_ones_lost, whole = (
+            engine.step([(rows, 1.0)] + [(rows, factor)] * 32, 0.0)["grad_norm"].item() for factor in (0.0, 2**-10)
+        )
+        assert whole / small_ones_lost == pytest.approx(1 + 32 / 1024, abs=2e-3), zero
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_bf16_gradients_are_summed_in_float32(ranks):
+    on_ranks(ranks, check_sums_are_float32)
+
+
+def with_static_gradients(functions, examples):
+    """Stands in for CUDA graph capture in the one way that is dangerous: every backward pass reuses its buffers."""
+
+    def wrap(function, example):
+        buffers = [torch.empty_like(x) for x in example]
+
+        class Replayed(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, *inputs):
+                assert inputs[0].data_ptr() == example[0].data_ptr()
+                assert [(x.shape, x.dtype) for x in inputs] == [(x.shape, x.dtype) for x in example]
+                ctx.inputs = [x.detach().requires_grad_() for x in inputs]
+                with torch.enable_grad():
+                    ctx.output = function(*ctx.inputs)
+                return ctx.output.detach()
+
+            @staticmethod
+            def backward(ctx, gradient):
+                gradients = torch.autograd.grad(ctx.output, ctx.inputs, gradient)
+                return tuple(buffer.copy_(new).detach() for buffer, new in zip(buffers, gradients, strict=True))
+
+        return Replayed.apply
+
+    return tuple(map(wrap, functions, examples))
+
+
+def check_static_buffers(rank):
+    problem = Problem(random_model(), global_batch=8)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "make_graphed_callables", with_static_gradients)
+        for zero, micro_batch in itertools.product((1, 2), (1, 8 // rank.count)):
+            tuning = {"zero": zero, "micro_batch": micro_batch, "cuda_graphs": True}
+            assert problem.gradient_error(rank, dtype=FP32, **tuning) < 1e-5
+            assert problem.gradient_error(rank, dtype=BF16, **tuning) < 0.02
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_gradients_survive_the_static_buffers_of_graphs(ranks):
+    on_ranks(ranks, check_static_buffers)
+
+
+def check_ema(rank):
+    problem = Problem(random_model(), global_batch=8)
+    start = joined(problem.model.state_dict()).double()
+    for zero in STAGES:
+        engine = problem.engine(rank, AdamW(ema_decay=0.9999), zero=zero, dtype=BF16, micro_batch=2)
+        expected = start
+        for step in range(8):
+            engine.step(problem.micro_batches(step), 1e-2)
+            state = engine.gather()
+            if rank.is_leader:
+                expected = 0.9999 * expected + 0.0001 * joined(state.parts["raw"]).double()
+        if rank.is_leader:
+            assert relative_error(joined(state.parts["ema"]) - start, expected - start) < 2e-3, zero
+
+
+def test_the_ema_follows_the_float32_weights_once_a_step():
+    """Pitfall C."""
+    on_ranks(2, check_ema)
+
+
+def check_non_finite(rank):
+    problem = Problem(random_model(), global_batch=8)
+    for zero, dtype in itertools.product(STAGES, (FP32, BF16)):
+        engine, undisturbed = (
+            problem.engine(rank, AdamW(weight_decay=0.1, clip_norm=1.0), zero=zero, dtype=dtype, micro_batch=2)
+            for _ in range(2)
+        )
+        for step, poison in enumerate((float("nan"), float("inf"), 1e30)):
+            batches = problem.micro_batches(step)
+            if rank.index == 1:
+                batches[step % 2] = (batches[step % 2][0], poison)
+            assert not engine.step(batches, RATE)["applied"]
+            assert engine.step(problem.micro_batches(step), RATE)["applied"]
+            undisturbed.step(problem.micro_batches(step), RATE)
+        state, expected = engine.gather(), undisturbed.gather()
+        assert state.updates == 3
+        for part in state.parts if rank.is_leader else ():
+            assert torch.equal(joined(state.parts[part]), joined(expected.parts[part])), (zero, dtype, part)
+
+
+def test_a_non_finite_step_on_one_rank_leaves_no_trace_on_any():
+    """Pitfall D."""
+    on_ranks(2, check_non_finite)
+
+
+def test_bf16_tells_neighbouring_timesteps_and_positions_apart():
+    """Pitfall D."""
+
+    def check(rank):
+        problem = Problem(random_model(latent_size=64, depth=1), global_batch=2)
+        outputs = []
+
+        def loss(network, batch):
+            outputs.append(network(torch.zeros(2, 4, 64, 64), torch.tensor([750, 751]), torch.tensor([1, 1])))
+            return {"loss": outputs[-1].mean()}
+
+        problem.loss = loss
+        problem.engine(rank, AdamW(), zero=2, dtype=BF16, micro_batch=2)
+        loss(problem.model, None)
+        wrapped, plain = outputs
+        assert wrapped.dtype == FP32
+        assert relative_error(wrapped, plain) < 0.01
+        assert not torch.equal(wrapped[0], wrapped[1])
+        assert not torch.equal(wrapped[0, :, 16:18, 0:2], wrapped[0, :, 16:18, 2:4])  # tokens 256 and 257
+
+    on_ranks(1, check)
+
+
+def check_zero3_frees_blocks(rank):
+    problem = Problem(random_model(depth=6), global_batch=4)
+    engine = problem.engine(rank, AdamW(), zero=3, dtype=FP32, micro_batch=2)
+    gathered, alive, plain_forward = [], [], FlatBlock.forward
+
+    def forward(block, *inputs):
+        gc.collect()
+        gathered.append(StorageWeakRef(block.flat.untyped_storage()))
+        alive.append(sum(not storage.expired() for storage in gathered))
+        return plain_forward(block, *inputs)
+
+    FlatBlock.forward = forward
+    engine.step(problem.micro_batches(0), RATE)
+    assert len(alive) == 6
+    assert max(alive) <= 2, alive
+
+
+def test_zero3_really_frees_the_blocks_it_has_used():
+    on_ranks(2, check_zero3_frees_blocks)
+
+
+def test_a_step_never_reads_a_tensor_on_the_host():
+    """On a GPU each such read would wait for the device."""
+
+    def check(rank):
+        problem = Problem(random_model(), global_batch=4)
+        for zero in (1, 2):
+            engine = problem.engine(rank, AdamW(clip_norm=1.0), zero=zero, dtype=BF16, micro_batch=2)
+            with pytest.MonkeyPatch.context() as patch:
+                for method in ("item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__"):
+                    patch.setattr(
+                        torch.Tensor, method, lambda *_, name=method: pytest.fail(f"Tensor.{name} was called")
+                    )
+                numbers = engine.step(problem.micro_batches(0), RATE)
+            assert numbers["applied"]
+
+    on_ranks(1, check)
+
+
+def test_the_default_micro_batch_is_the_largest_divisor_that_fits():
+    assert [memory.fitting_micro_batch(48, 10, budget) for budget in (1000, 479, 235, 5)] == [48, 24, 16, 1]

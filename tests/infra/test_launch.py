@@ -1,0 +1,62 @@
+"""Pitfall L."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from infra.errors import Fault, UserError
+from infra.launch.local import count_ranks, launch
+from infra.launch.rank import Rank
+from tests.support import wait_for
+
+
+@pytest.mark.parametrize(("visible", "expected"), [(1, [0, 0]), (8, [0, 1])])
+def test_each_rank_picks_a_gpu_that_it_can_see(monkeypatch, visible, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    assert [Rank(8 + local, 16, local, 8).device.index for local in (0, 1)] == expected
+
+
+def test_ranks_default_to_the_gpus_and_never_exceed_them(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert (count_ranks(None), count_ranks(2)) == (4, 2)
+    with pytest.raises(UserError, match="only 4 GPUs"):
+        count_ranks(8)
+
+
+def add_up(folder, job, rank):
+    with rank.gang():
+        (folder / f"{job}-{rank.index}").touch()
+        wait_for(lambda: len(list(folder.iterdir())) == 4)  # both jobs are up at once
+        total = torch.tensor(job + rank.index)
+        dist.all_reduce(total)
+        assert total == 2 * job + 1
+        listening = [socket for socket in psutil.Process().net_connections() if socket.status == "LISTEN"]
+        assert {socket.laddr.ip for socket in listening} <= {"127.0.0.1", "::1"}
+
+
+def test_two_jobs_on_a_host_do_not_collide_and_listen_only_on_loopback(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda job: launch(partial(add_up, tmp_path, job), 2), (10, 20)))
+
+
+def fail_on_rank_1(how, rank):
+    with rank.gang():
+        if rank.index == 1 and how == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if rank.index == 1:
+            raise UserError("the cause")
+        dist.barrier()
+
+
+@pytest.mark.parametrize(
+    ("how", "error", "text"), [("raises", UserError, "the cause"), ("killed", Fault, "Rank 1 was")]
+)
+def test_one_failure_stops_every_rank_and_is_the_one_reported(how, error, text):
+    with pytest.raises(error, match=text):
+        launch(partial(fail_on_rank_1, how), 2)

@@ -1,0 +1,57 @@
+import json
+import threading
+
+import pytest
+
+from infra import lease
+from infra.errors import Fault, UserError
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
+
+
+def test_a_live_holder_is_respected_here_and_from_another_host(tmp_path, monkeypatch):
+    with lease.hold(tmp_path) as held:
+        with pytest.raises(UserError, match="in use"), lease.hold(tmp_path):
+            pass
+        monkeypatch.setattr(lease, "_machine", lambda: "elsewhere")
+        with pytest.raises(UserError, match="in use"), lease.hold(tmp_path):
+            pass
+        held.check()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_reused_process_id_is_not_the_holder(tmp_path):
+    with lease.hold(tmp_path) as held:
+        holder = json.loads(held.file.read_text())
+    held.file.write_text(json.dumps(holder | {"started": holder["started"] - 5}))
+    with lease.hold(tmp_path) as successor:
+        assert successor.is_held()
+
+
+def test_one_successor_replaces_a_silent_holder_which_then_cannot_commit(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "PATIENCE_SECONDS", 0.3)
+    stalled = lease.Lease(tmp_path / ".lease-1", "old")
+    stalled.file.write_text(json.dumps({"token": "old", "machine": "elsewhere"}))
+    stalled.check()
+    outcomes, all_tried = [], threading.Barrier(6)
+
+    def contend():
+        try:
+            with lease.hold(tmp_path):
+                outcomes.append("won")
+                all_tried.wait()
+        except UserError:
+            outcomes.append("refused")
+            all_tried.wait()
+
+    threads = [threading.Thread(target=contend, daemon=True) for _ in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    assert sorted(outcomes) == ["refused"] * 5 + ["won"]
+    with pytest.raises(Fault, match="taken over"):
+        stalled.check()

@@ -1,0 +1,63 @@
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from dit.weights.native import DEFAULT_VAE
+from pipeline.sources.pixels import centre_crop
+from tests.support import losses, read_json, read_shards, relative_error
+
+
+def test_real_photographs_go_through_every_stage_at_256_px(dit, photos, stand_in):
+    from diffusers import AutoencoderKL
+
+    dit.ok("encode", photos, "latents", shard_size=64)
+    files, examples = sorted(photos.glob("n*/*.JPEG")), read_shards("latents")
+    assert [example["__key__"] for example in examples] == [file.stem for file in files]
+
+    # In fp32 all of them would take five minutes more. `make bench ARGS=accuracy` compares every one.
+    reference = AutoencoderKL.from_pretrained(DEFAULT_VAE).requires_grad_(False)
+    stored, expected = [], []
+    for number, (file, example) in enumerate(list(zip(files, examples, strict=True))[::13]):
+        view = number % 2
+        pixels = centre_crop(Image.open(file), 256)[:, :: -1 if view else 1].copy()
+        x = torch.from_numpy(pixels).permute(2, 0, 1)[None] / 127.5 - 1
+        expected.append(0.18215 * reference.encode(x).latent_dist.mean[0])
+        stored.append(example["moments.npy"][view, 0])
+    assert relative_error(np.stack(stored), torch.stack(expected)) < 0.01
+
+    small = {"model.depth": 2, "model.width": 64, "model.heads": 2, "global_batch": 8, "learning_rate": 3e-3}
+    dit.ok("train", "dit-xl2-256", data="latents", out="run", steps=40, log_every=10, ema_decay=0.5, **small)
+    assert losses("run")[-1] < 0.7 * losses("run")[0]
+    dit.ok("sample", "run", "samples", count=4, steps=10, guidance=1.5)
+    samples = read_shards("samples")
+    assert {sample["png"].shape for sample in samples} == {(256, 256, 3)}
+    assert {sample["cls"] for sample in samples} <= {example["cls"] for example in examples}
+    score = dit.json("fid", "samples", photos, weights=stand_in, reference_count=16)
+    assert 0 < score["fd_stand_in"] < 1e4
+    assert score["samples"]["size"] == score["reference"]["size"] == 256
+
+
+def test_a_recipe_runs_every_stage_once_and_a_longer_run_gets_samples_of_its_own(dit, tiny_vae):
+    flags = {"out": "out {1} é", "encode.vae": tiny_vae, "sample.count": 4, "sample.steps": 2, "fid.reference_count": 4}
+    dit.ok("run", "quickstart", dry_run=True, **flags)
+    assert "does not divide" in dit.refuses("run", "quickstart", **flags, **{"train.micro_batch": 7})
+    assert "does not exist" in dit.refuses("run", "quickstart", reference="nowhere.npz", **flags)
+    assert not Path(flags["out"]).exists()
+
+    score = dit.json("run", "quickstart", **flags, **{"train.steps": 3})
+    written = {file: file.stat().st_mtime_ns for file in Path(flags["out"]).rglob("*")}
+    assert dit.json("run", "quickstart", **flags, **{"train.steps": 3}) == score
+    assert written == {file: file.stat().st_mtime_ns for file in Path(flags["out"]).rglob("*")}
+    later = dit.json("run", "quickstart", **flags, **{"train.steps": 5})
+    assert [record["samples"]["settings"]["weights"]["step"] for record in (score, later)] == [3, 5]
+
+
+def test_make_passes_paths_as_they_are(source, tiny_vae, tmp_path):
+    out = tmp_path / 'it\'s a "folder"; `false` $HOME'
+    root = Path(__file__).parents[2]
+    variables = [f"SOURCE={source}", f"OUT={out}", f"ARGS=--size 32 --vae {tiny_vae}"]
+    subprocess.run(["make", "-C", root, "encode-latents", *variables], check=True)
+    assert read_json(out / "manifest.json")["count"] == 30

@@ -1,0 +1,158 @@
+import io
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+import webdataset
+from PIL import Image
+from safetensors.torch import load_file
+
+from dit.models.config import DiTConfig
+from dit.models.dit import DiT
+from pipeline.cli.main import main
+
+FIXTURES = Path(__file__).parent / "fixtures"
+TINY_RECIPE = {
+    "encode": {"size": 32},
+    "model": {"depth": 2, "width": 36, "heads": 3, "patch": 2, "classes": 3, "dropout": 0.1},
+    "train": {
+        "steps": 20,
+        "global_batch": 8,
+        "learning_rate": 3e-3,
+        "warmup_steps": 3,
+        "decay_steps": 30,
+        "ema_decay": 0.9,
+        "log_every": 1,
+        "checkpoint_every": 5,
+    },
+}
+
+
+def command_line(*arguments, **flags):
+    words = [str(argument) for argument in arguments]
+    for name, value in flags.items():
+        words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return words
+
+
+class Dit:
+    """Runs the command line in this process."""
+
+    def __init__(self, capfd=None):
+        self.capfd = capfd
+
+    def exits(self, status, *arguments, **flags):
+        if self.capfd:
+            self.capfd.readouterr()
+        actual = main(command_line(*arguments, **flags))
+        output = self.capfd.readouterr() if self.capfd else None
+        assert actual == status, output
+        assert output is None or "Traceback" not in output.err
+        return output
+
+    def ok(self, *arguments, **flags):
+        return self.exits(0, *arguments, **flags)
+
+    def refuses(self, *arguments, **flags):
+        return self.exits(2, *arguments, **flags).err
+
+    def json(self, *arguments, **flags):
+        return json.loads(self.ok(*arguments, **flags, json=True).out)
+
+
+@contextmanager
+def started(*arguments, **flags):
+    """The command line in a process of its own, which is killed on leaving."""
+    command = [sys.executable, "-m", "pipeline", *command_line(*arguments, **flags)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.001)
+
+
+def relative_error(actual, expected):
+    actual, expected = (torch.as_tensor(x).detach().double().cpu() for x in (actual, expected))
+    assert actual.shape == expected.shape
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def joined(tensors):
+    return torch.cat([tensors[name].detach().flatten().cpu() for name in sorted(tensors)])
+
+
+def random_model(**changes):
+    """Of odd sizes, and with no weight left at zero, so that every gradient counts."""
+    torch.manual_seed(1)
+    shape = {"depth": 3, "width": 36, "heads": 3, "patch": 2, "latent_size": 4, "classes": 5}
+    model = DiT(DiTConfig(**shape | changes))
+    for parameter in model.parameters():
+        parameter.data += 0.2 * model.config.width**-0.5 * torch.randn_like(parameter)
+    return model
+
+
+def picture(seed, size=(48, 40)):
+    """Smooth, colourful and not symmetric."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def write_class_folders(root, classes, per_class, size=(48, 40), seed=0):
+    for label in range(classes):
+        (root / f"class{label}").mkdir(parents=True)
+        for number in range(per_class):
+            picture((seed, label, number), size).save(root / f"class{label}" / f"c{label}_{number:02d}.png")
+    return root
+
+
+def read_shards(folder):
+    """Through stock webdataset, with its own decoders."""
+    urls = [str(file) for file in sorted(Path(folder).glob("*.tar"))]
+    return list(webdataset.WebDataset(urls, shardshuffle=False).decode("rgb8"))
+
+
+def read_json(file):
+    return json.loads(Path(file).read_text())
+
+
+def metrics(run):
+    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(run):
+    return [row["loss"] for row in metrics(run)]
+
+
+def checkpoint(run, step):
+    """Each part as one vector."""
+    folder = Path(run) / "checkpoints" / f"step-{step:08d}"
+    return {part: joined(load_file(folder / f"{part}.safetensors")) for part in ("raw", "ema", "exp_avg", "exp_avg_sq")}
+
+
+def assert_same_state(run, other, step):
+    for (part, ours), theirs in zip(checkpoint(run, step).items(), checkpoint(other, step).values(), strict=True):
+        assert torch.equal(ours, theirs), part
+
+
+def flip_byte(file, position):
+    content = bytearray(Path(file).read_bytes())
+    content[position] ^= 1
+    Path(file).write_bytes(content)
+
+
+def encoded(image, format, **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
