@@ -35,7 +35,7 @@ lint: $(INSTALLED) ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 bench: $(INSTALLED) ## Time each stage beside its baseline [ARGS='train sample']
 	$(BIN)/python -m benchmarks $(ARGS)

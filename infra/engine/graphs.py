@@ -26,6 +26,8 @@ def captured_afterwards(blocks: Sequence[FlatBlock]) -> Iterator[None]:
         hook.remove()
     # Detached, the weights keep their address but lose ZeRO's hooks, which must not run inside a capture.
     arguments = tuple((block.flat.detach().requires_grad_(), *examples[block]) for block in blocks)
-    graphed = torch.cuda.make_graphed_callables(tuple(block.run for block in blocks), arguments)
+    functions = tuple(block.run for block in blocks)
+    # A block may ignore one of its inputs, and a capture would otherwise refuse that.
+    graphed = torch.cuda.make_graphed_callables(functions, arguments, allow_unused_input=True)
     for block, run in zip(blocks, graphed, strict=True):
         block.run = run

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 STATE_KEYS = ("exp_avg", "exp_avg_sq", "ema")
+_CPU_PIECE = 2**18
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class ShardOptimizer(torch.optim.Optimizer):
     def __init__(self, parameters: list[Tensor], adamw: AdamW, device: torch.device, compile: bool) -> None:
         # One group: ZeRO calls `step` once for each, and the norm and the skip need the whole gradient at once.
         super().__init__(parameters, {"lr": 0.0})
-        self.adamw = adamw
+        self.adamw, self._compiled = adamw, compile
         self.updates = torch.zeros((), dtype=torch.float64, device=device)
         self.gradient_norm = torch.zeros((), device=device)
         kernel = torch.compile(fullgraph=True, dynamic=False) if compile else lambda function: function
@@ -45,13 +46,20 @@ class ShardOptimizer(torch.optim.Optimizer):
             state.update({key: torch.zeros_like(shard) for key in STATE_KEYS})
             return
 
-        squares = self._sum_of_squares(shard.grad)
+        squares = torch.stack([self._sum_of_squares(piece) for piece in self._pieces(shard.grad)]).sum()
         if dist.get_world_size() > 1:
             dist.all_reduce(squares)
         self.gradient_norm = squares.sqrt()
         finite = self.gradient_norm.isfinite()
         self.updates += finite
-        self._update(shard.detach(), shard.grad, *map(state.get, STATE_KEYS), self._rates(group["lr"], finite))
+        rates = self._rates(group["lr"], finite)
+        tensors = (shard.detach(), shard.grad, *(state[key] for key in STATE_KEYS))
+        for pieces in zip(*map(self._pieces, tensors), strict=True):
+            self._update(*pieces, rates)
+
+    def _pieces(self, flat: Tensor) -> tuple[Tensor, ...]:
+        """Uncompiled, each operation is a pass of its own. On a CPU, small pieces keep those passes in the cache."""
+        return (flat,) if self._compiled or flat.is_cuda else flat.split(_CPU_PIECE)
 
     def _rates(self, learning_rate: float, finite: Tensor) -> Tensor:
         """The update's scalars, worked out in float64. A skipped step moves everything at a rate of zero."""

@@ -31,7 +31,7 @@ def on_ranks(count, check):
 
 def check_equals_plain_adamw(rank):
     adamw = AdamW(betas=(0.8, 0.95), weight_decay=0.1, clip_norm=0.5, ema_decay=0.9)
-    problem = Problem(random_model(), global_batch=12)
+    problem = Problem(random_model(width=84), global_batch=12)  # large enough to be updated in pieces
     start = joined(problem.model.state_dict())
     expected, norm = problem.plain_training(adamw, steps=6)
     assert norm > adamw.clip_norm
@@ -108,7 +108,7 @@ def test_bf16_gradients_are_summed_in_float32(ranks):
     on_ranks(ranks, check_sums_are_float32)
 
 
-def with_static_gradients(functions, examples):
+def with_static_gradients(functions, examples, allow_unused_input=False):
     """Stands in for CUDA graph capture in the one way that is dangerous: every backward pass reuses its buffers."""
 
     def wrap(function, example):
@@ -126,8 +126,9 @@ def with_static_gradients(functions, examples):
 
             @staticmethod
             def backward(ctx, gradient):
-                gradients = torch.autograd.grad(ctx.output, ctx.inputs, gradient)
-                return tuple(buffer.copy_(new).detach() for buffer, new in zip(buffers, gradients, strict=True))
+                gradients = torch.autograd.grad(ctx.output, ctx.inputs, gradient, allow_unused=allow_unused_input)
+                pairs = zip(buffers, gradients, strict=True)
+                return tuple(None if new is None else buffer.copy_(new).detach() for buffer, new in pairs)
 
         return Replayed.apply
 
@@ -142,6 +143,8 @@ def check_static_buffers(rank):
             tuning = {"zero": zero, "micro_batch": micro_batch, "cuda_graphs": True}
             assert problem.gradient_error(rank, dtype=FP32, **tuning) < 1e-5
             assert problem.gradient_error(rank, dtype=BF16, **tuning) < 0.02
+        in_context = Problem(random_model(conditioning="in-context"), global_batch=8)
+        assert in_context.gradient_error(rank, dtype=FP32, **tuning) < 1e-5
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

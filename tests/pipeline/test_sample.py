@@ -11,6 +11,7 @@ import yaml
 from PIL import Image
 
 import dit as package
+from dit.kernels import linear_gelu
 from dit.models.vae import VAE
 from dit.objectives.ddpm.chain import Chain
 from dit.objectives.ddpm.samplers import ddim
@@ -18,8 +19,8 @@ from dit.objectives.guidance import guided
 from dit.randomness import RowRandom
 from dit.weights.native import Description, Latents
 from pipeline.settings.stages import SampleSettings
-from pipeline.stages.sample import choose_labels
-from tests.support import random_model, read_json, read_shards
+from pipeline.stages.sample import choose_labels, prepare_for_sampling
+from tests.support import random_model, read_json, read_shards, relative_error
 
 QUICK = {"count": 11, "steps": 4, "shard_size": 4, "guidance": 1.5, "precision": "fp32"}
 
@@ -105,3 +106,17 @@ def test_the_authors_file_samples_with_the_mse_decoder(dit, authors_weights):
     assert "--heads" in dit.refuses("sample", "authors.pt", "out")
     dit.ok("sample", "authors.pt", "out", heads=4, count=1, steps=2, decoder="mse")
     assert pixels_and_labels("out")[0].shape == (1, 64, 64, 3)
+
+
+def test_compiled_blocks_with_the_fused_activation_share_one_graph_and_change_nothing(monkeypatch):
+    from torch._dynamo.utils import counters
+
+    model, inputs = random_model(), (torch.randn(2, 4, 4, 4), torch.tensor([3, 900]), torch.tensor([0, 5]))
+    expected = model(*inputs)
+    monkeypatch.setattr("dit.models.layers.linear_gelu", linear_gelu.fused)
+    torch.compiler.reset()
+    counters.clear()
+    with torch.no_grad():
+        compiled = prepare_for_sampling(model, torch.device("cpu"), torch.float32, compile=True)
+        assert relative_error(compiled(*inputs), expected) < 1e-5
+    assert counters["stats"]["unique_graphs"] == 1
