@@ -69,7 +69,6 @@ def test_training_draws_uniform_steps_and_drops_a_tenth_of_the_labels():
 
 @pytest.mark.parametrize("channels", [3, 4])
 def test_guidance_means_one_thing(golden, golden_model, channels):
-    """Pitfall H."""
     x, t, y = golden["forward.x"], golden["forward.t"], golden["forward.y"]
     conditional, null = golden_model(x, t, y), golden_model(x, t, torch.full_like(y, 10))
     assert torch.equal(guided(golden_model, 1, channels, 10)(x, t, y), conditional)

@@ -1,5 +1,3 @@
-"""Pitfall J."""
-
 import functools
 import hashlib
 import http.server

@@ -75,6 +75,5 @@ def test_a_run_loads_its_newest_ema_in_float32_and_eval_mode(trained, tmp_path):
 
 
 def test_loading_needs_no_deepspeed(trained):
-    """Pitfall B."""
     program = "import sys, dit; dit.load(sys.argv[1]); assert 'deepspeed' not in sys.modules"
     subprocess.run([sys.executable, "-c", program, trained], check=True)

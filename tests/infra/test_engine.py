@@ -56,7 +56,7 @@ def test_weights_moments_and_ema_equal_plain_adamw(ranks):
 
 
 def check_gradients(rank):
-    """Pitfall L: the micro-batch does not change the gradient."""
+    """The micro-batch does not change the gradient."""
     problem = Problem(random_model(), global_batch=32 * rank.count)
     for zero, micro_batch in itertools.product(STAGES, (2, 32)):
         assert problem.gradient_error(rank, zero=zero, dtype=FP32, micro_batch=micro_batch) < 1e-5
@@ -168,7 +168,6 @@ def check_ema(rank):
 
 
 def test_the_ema_follows_the_float32_weights_once_a_step():
-    """Pitfall C."""
     on_ranks(2, check_ema)
 
 
@@ -193,13 +192,10 @@ def check_non_finite(rank):
 
 
 def test_a_non_finite_step_on_one_rank_leaves_no_trace_on_any():
-    """Pitfall D."""
     on_ranks(2, check_non_finite)
 
 
 def test_bf16_tells_neighbouring_timesteps_and_positions_apart():
-    """Pitfall D."""
-
     def check(rank):
         problem = Problem(random_model(latent_size=64, depth=1), global_batch=2)
         outputs = []

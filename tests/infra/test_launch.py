@@ -1,5 +1,3 @@
-"""Pitfall L."""
-
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor

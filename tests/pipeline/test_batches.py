@@ -1,5 +1,3 @@
-"""Pitfalls E and F."""
-
 import errno
 import os
 import shutil

@@ -1,5 +1,3 @@
-"""Pitfall G."""
-
 import hashlib
 import shutil
 from pathlib import Path

@@ -1,5 +1,3 @@
-"""Pitfalls I and J, through the command."""
-
 import hashlib
 import shutil
 from pathlib import Path

@@ -1,5 +1,3 @@
-"""Pitfalls A and B, and one trainer to a run."""
-
 import random
 import shutil
 import signal

@@ -1,5 +1,3 @@
-"""Pitfalls H and I."""
-
 import hashlib
 import shutil
 from pathlib import Path

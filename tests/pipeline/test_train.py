@@ -78,7 +78,6 @@ def test_a_dry_run_prints_the_resolved_settings_and_writes_nothing(dit, recipe, 
 
 
 def test_lasting_non_finite_steps_end_in_an_error_and_reach_no_checkpoint(dit, recipe, latents, trained, monkeypatch):
-    """Pitfall D."""
     shutil.copytree(trained, "run")
     draw = LatentBatch.draw_latents
     monkeypatch.setattr(LatentBatch, "draw_latents", lambda batch: draw(batch) / (batch.keys == 0).all())
