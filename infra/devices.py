@@ -1,10 +1,15 @@
 """What a device can do."""
 
 import os
+import shutil
+import sysconfig
 import time
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import torch
+
+from infra.errors import UserError
 
 
 def cpu_cores() -> int:
@@ -12,8 +17,29 @@ def cpu_cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def gpu_count() -> int:
+    count = torch.cuda.device_count()  # this asks the driver, and counts GPUs that CUDA cannot start on too
+    if count and not torch.cuda.is_available():
+        raise UserError(
+            f"There are GPUs here, but PyTorch {torch.__version__} cannot use them. Their driver is probably too "
+            "old: install a PyTorch built for that driver, or set CUDA_VISIBLE_DEVICES= to use the CPU."
+        )
+    return count
+
+
 def default_device() -> torch.device:
-    return torch.device("cuda", 0) if torch.cuda.device_count() else torch.device("cpu")
+    return torch.device("cuda", 0) if gpu_count() else torch.device("cpu")
+
+
+def check_compiler(device: torch.device) -> None:
+    """torch.compile builds Python extensions: in C, through Triton, for a GPU, and in C++ for a CPU."""
+    variable, compiler = ("CC", "gcc") if device.type == "cuda" else ("CXX", "g++")
+    headers = Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h")
+    if not (shutil.which(os.environ.get(variable, compiler)) and headers.exists()):
+        raise UserError(
+            f"Compiling needs {compiler} (or ${variable}) and Python's headers, {headers}. Install them, or turn "
+            "compiling off, which is slower: --no-compile, or `compile: false` in the recipe or site file."
+        )
 
 
 def has_fast_bf16(device: torch.device) -> bool:

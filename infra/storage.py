@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from infra.errors import Fault
 
@@ -32,12 +32,23 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.replace(path)
         _flush(path.parent)
     except OSError as error:
-        raise Fault(
-            f"Could not write {path}: {error.strerror or error}. Fix that and run the command again."
-        ) from error
+        raise _write_failed(path, error) from error
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+@contextmanager
+def appending(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("ab") as stream:
+            yield stream
+    except OSError as error:
+        raise _write_failed(path, error) from error
+
+
+def _write_failed(path: Path, error: OSError) -> Fault:
+    return Fault(f"Could not write {path}: {error.strerror or error}. Fix that and run the command again.")
 
 
 def _flush(path: Path) -> None:

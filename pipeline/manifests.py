@@ -62,7 +62,7 @@ class Stored(BaseModel, frozen=True):
             raise UserError(f"{file} is damaged, or was not written by dit-suite. Restore it from a copy.") from None
 
     def to_file(self, file: Path) -> None:
-        write_json(file, self.model_dump(mode="json", exclude_defaults=True) | {"format_version": self.format_version})
+        write_json(file, {"format_version": self.format_version} | self.model_dump(mode="json", exclude_defaults=True))
 
 
 class Manifest(Stored, frozen=True):

@@ -21,9 +21,11 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: "photos" not in item.fixturenames)  # the longest test starts first
-    for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        (pytest.fail if item.config.option.markexpr == "gpu" else pytest.skip)("PyTorch can use no GPU here")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,17 +1,21 @@
 """The paths that exist only on a GPU, against float32. They need no download."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from dit.kernels import linear_gelu
+from dit.models.config import PAPER_MODELS
 from dit.models.vae import VAE
 from dit.randomness import RowRandom
+from infra.engine.memory import state_bytes
 from infra.engine.optimizer import AdamW
 from infra.launch.local import launch
 from pipeline.stages.sample import prepare_for_sampling
 from tests.infra.engines import Problem
-from tests.support import losses, picture, random_model, read_shards, relative_error
+from tests.support import joined, losses, picture, random_model, read_shards, relative_error
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -23,15 +27,33 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("micro_batch", [2, 32])
-@pytest.mark.parametrize("zero", [1, 2, 3])
-def test_the_tuned_paths_gradients_equal_the_plain_models(zero, micro_batch):
-    def check(rank):
-        problem = Problem(random_model(**WIDE), global_batch=32, device=CUDA)
-        tuning = {"zero": zero, "micro_batch": micro_batch, "compile": True, "cuda_graphs": zero < 3}
-        with rank.gang():
+def check_gradients(zero, rank):
+    problem = Problem(random_model(**WIDE), global_batch=32 * rank.count, device=rank.device)
+    with rank.gang():
+        for micro_batch in (2, 32):
+            tuning = {"zero": zero, "micro_batch": micro_batch, "compile": True, "cuda_graphs": zero < 3}
             assert problem.gradient_error(rank, dtype=torch.bfloat16, **tuning) < 0.02
             assert problem.gradient_error(rank, dtype=torch.float32, **tuning) < 1e-4
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_the_tuned_paths_gradients_equal_the_plain_models(zero, ranks):
+    if ranks > torch.cuda.device_count():
+        pytest.skip("it needs two GPUs")
+    launch(partial(check_gradients, zero), ranks)
+
+
+def test_peak_memory_stays_within_the_estimate_that_picks_the_micro_batch():
+    def check(rank):
+        problem = Problem(random_model(**PAPER_MODELS["B/2"], latent_size=32), global_batch=64, device=CUDA)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with rank.gang():
+            tuning = {"zero": 2, "micro_batch": 32, "compile": True, "cuda_graphs": True}
+            problem.engine(rank, AdamW(), dtype=torch.bfloat16, **tuning).step(problem.micro_batches(0), 1e-3)
+        state = state_bytes(len(joined(problem.model.state_dict())), 1, 2, torch.bfloat16)
+        assert torch.cuda.max_memory_allocated() - before < state + 32 * 2 * problem.model.config.activations
 
     launch(check, 1)
 

@@ -1,7 +1,8 @@
 """The frozen Stable Diffusion VAE: 8-bit pixels to scaled latents, and back."""
 
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -48,24 +49,31 @@ class VAE:
     def encode(self, pixels: Tensor) -> Tensor:
         """uint8 (batch, H, W, 3) to the posterior's mean and std, (batch, 2, 4, H/8, W/8), both times the scale."""
         x = pixels.to(self.device).permute(0, 3, 1, 2).float() / 127.5 - 1
-        mean, log_variance = self._run(self.encoder, x, x.shape[-1]).chunk(2, dim=1)
+        mean, log_variance = self._run("encoder", x, x.shape[-1]).chunk(2, dim=1)
         return self.scale * torch.stack([mean, (0.5 * log_variance.clamp(-30, 20)).exp()], dim=1)
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         """Scaled latents (batch, 4, I, I) to uint8 (batch, 8 I, 8 I, 3), quantised as the paper's samples were."""
-        x = self._run(self.decoder, latents.to(self.device) / self.scale, latents.shape[-1] * PIXELS_PER_LATENT)
+        x = self._run("decoder", latents.to(self.device) / self.scale, latents.shape[-1] * PIXELS_PER_LATENT)
         return (127.5 * x + 128).clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
 
-    def _run(self, half: nn.Module, x: Tensor, size: int) -> Tensor:
-        x = x.to(self.dtype).contiguous(memory_format=torch.channels_last)
-        result = torch.cat([half(part) for part in x.split(self.batch_for(size))]).float()
-        if not result.isfinite().all():
-            raise WeightsError(
-                f"The VAE {self.name} gave values that are not finite. Use --precision fp32; "
-                "if that does not help, its input or its weights are broken."
-            )
+    def _run(self, half: Literal["encoder", "decoder"], x: Tensor, size: int) -> Tensor:
+        parts = x.to(self.dtype).contiguous(memory_format=torch.channels_last).split(self.batch_for(size))
+        result = torch.cat([getattr(self, half)(part) for part in parts]).float()
+        broken = ~result.isfinite().flatten(1).all(dim=1)
+        if broken.any():
+            if self.dtype == torch.float32:
+                raise WeightsError(
+                    f"The {half} of {self.name} gave values that are not finite. Check the weights used."
+                )
+            # The latents of a barely trained model are hundreds of times too large, and overflow fp16.
+            result[broken] = self._in_float32._run(half, x[broken], size)
         return result
+
+    @cached_property
+    def _in_float32(self) -> "VAE":
+        return VAE(self.name, self.scale, self.device, mixed=False, compile=False, batch=1)
 
 
 class _MixedResidualBlock(nn.Module):

@@ -25,7 +25,7 @@ class Latents(BaseModel, frozen=True):
     vae: str = DEFAULT_VAE
     scale: float = LATENT_SCALE
     unseen_labels: tuple[int, ...] = ()
-    """Labels without a training image, as when a subset of ImageNet keeps its true labels."""
+    """Labels never trained: the rest of ImageNet's for a subset of it, and the null label without label dropout."""
 
 
 class Description(BaseModel, frozen=True):

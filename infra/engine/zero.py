@@ -1,5 +1,6 @@
 """The DeepSpeed engine. This is the only module that imports DeepSpeed, and it uses no private attribute."""
 
+import gc
 import logging
 import os
 import warnings
@@ -104,6 +105,13 @@ class Engine(Generic[Batch]):
                 if self._rank.is_leader:
                     tensors.update({prefix + name: view for name, view in layout.split(whole.detach().cpu()).items()})
         return State(parts, int(self._optimizer.updates))
+
+    def close(self) -> None:
+        """Free the device for the next stage. DeepSpeed's hooks would keep the weights and graphs alive for good."""
+        self._engine.destroy()
+        del self._engine, self._model, self._optimizer, self._sums
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def _restore(self, state: State) -> None:
         """Fresh runs need this too: ZeRO made its float32 weights from ones that it had already rounded to bf16."""

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from infra.devices import gpu_count
 from infra.errors import Fault, UserError
 from infra.launch.rank import Rank
 
@@ -21,7 +22,7 @@ Work = Callable[[Rank], None]
 
 def count_ranks(requested: int | None) -> int:
     """One for each GPU, unless told otherwise."""
-    gpus = torch.cuda.device_count()
+    gpus = gpu_count()
     if requested and 0 < gpus < requested:
         raise UserError(f"--ranks-per-node is {requested}, but only {gpus} GPUs are visible. Each rank needs its own.")
     return requested or gpus or 1

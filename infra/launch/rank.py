@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from infra.devices import cpu_cores
+from infra.devices import cpu_cores, gpu_count
 
 Piece = TypeVar("Piece")
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -32,7 +32,7 @@ class Rank:
 
     @cached_property
     def device(self) -> torch.device:
-        gpus = torch.cuda.device_count()
+        gpus = gpu_count()
         if not gpus:
             return torch.device("cpu")
         # A scheduler may show each rank only its own GPU, which is then number 0 for all of them.

@@ -1,7 +1,7 @@
 """The three forms in which images can be scored: sample shards, an .npz, and an image source."""
 
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -17,7 +17,7 @@ from infra.errors import UserError
 from pipeline.folders import SETTINGS
 from pipeline.manifests import MANIFEST, fingerprint, verify
 from pipeline.shards.format import ShardManifest
-from pipeline.shards.images import read_images
+from pipeline.shards.images import PREVIEW, read_images
 from pipeline.sources.folders import open_source
 from pipeline.sources.pixels import Unreadable, centre_crop
 
@@ -37,15 +37,17 @@ class ImageSet:
     """How they were sampled, where that is known."""
     statistics: dict[str, Gaussian] = field(default_factory=dict)
     """Of the 2015 Inception over a whole data set, as ADM's reference files hold them."""
+    check: Callable[[int], None] = lambda count: None
+    """Refuses, before any long work, a set whose first `count` images will not all open."""
 
 
-def open_image_set(location: Path, crop: int | None) -> ImageSet:
-    """`crop` applies to image sources. Without it, their images must be squares of one size."""
+def open_image_set(location: Path, crop: int | None, leave_out: Collection[str] = ()) -> ImageSet:
+    """`crop` and `leave_out` apply to image sources. Without a crop, their images must be squares of one size."""
     if location.is_file():
         return _from_npz(location)
     if (location / MANIFEST).exists() or (location / SETTINGS).exists() or any(location.glob("shard-*.tar")):
         return _from_shards(location)
-    return _from_source(location, crop)
+    return _from_source(location, crop, leave_out)
 
 
 def _from_shards(folder: Path) -> ImageSet:
@@ -61,10 +63,18 @@ def _from_shards(folder: Path) -> ImageSet:
     return ImageSet(folder, manifest.count, manifest.settings["size"], identity, images, manifest.settings)
 
 
-def _from_source(location: Path, crop: int | None) -> ImageSet:
+def _from_source(location: Path, crop: int | None, leave_out: Collection[str]) -> ImageSet:
     source = open_source(location, labelled=False)
+    for preview in (location / entry.name for entry in source.entries if entry.name.endswith(f"/{PREVIEW}")):
+        if preview.with_name(MANIFEST).exists():
+            raise UserError(f"{location} is not itself a folder of samples. Did you mean {preview.parent}?")
     # Folders come sorted by class. That would lower the Inception Score, and bias any subset.
     order = RowRandom.of(torch.arange(len(source.entries)), "scoring order").keys.argsort().tolist()
+    order = [index for index in order if source.entries[index].name not in leave_out]
+
+    def check(count: int) -> None:
+        if unreadable := source.unreadable(order[:count]):
+            raise _refusal(unreadable)
 
     def read(index: int, size: int | None) -> np.ndarray:
         try:
@@ -77,14 +87,19 @@ def _from_source(location: Path, crop: int | None) -> ImageSet:
                     )
                 return centre_crop(image, size)
         except Unreadable as error:
-            raise UserError(f"Cannot read {error}. Replace or remove it.") from None
+            raise _refusal(str(error)) from None
 
     size = len(read(order[0], crop))
 
     def images() -> Iterator[np.ndarray]:
         return ahead(lambda index: read(index, size), order, threads=min(cpu_cores(), 16), depth=256)
 
-    return ImageSet(location, len(order), size, fingerprint(source.location, source.entries, size), images)
+    identity = fingerprint(source.location, source.entries, size, sorted(leave_out))
+    return ImageSet(location, len(order), size, identity, images, check=check)
+
+
+def _refusal(unreadable: str) -> UserError:
+    return UserError(f"Cannot read {unreadable}. Replace or remove what is broken.")
 
 
 def _from_npz(file: Path) -> ImageSet:

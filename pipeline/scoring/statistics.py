@@ -57,6 +57,7 @@ class Extractor:
         try:
             stored = load_file(cache)
         except (FileNotFoundError, SafetensorError):
+            reference.check(count)
             statistics = self._extract("Reference images", reference, count, keep=REFERENCE_POINTS)
             _store(cache, statistics)
             return statistics

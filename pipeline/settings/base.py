@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, fi
 from infra.errors import UserError
 
 Model = TypeVar("Model", bound=BaseModel)
+_OTHER_TOOLS_NAMES = {"batch_size": "global_batch", "lr": "learning_rate", "epochs": "steps", "image_size": "size"}
 
 
 class Settings(BaseModel):
@@ -58,7 +59,10 @@ def _explain(schema: type[BaseModel], error: Mapping[str, Any]) -> str:
     name = ".".join(map(str, error["loc"]))
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if error["type"] == "extra_forbidden":
-        return f"there is no setting `{name}`. Did you mean `{_nearest(name, _names(schema))}`?"
+        nearest = _nearest(name, _names(schema))
+        return f"there is no setting `{name}`. " + (f"Did you mean `{nearest}`?" if nearest else "--help lists them.")
+    if error["type"] == "invalid_key":
+        return f"`{name}` is not a setting's name. Inside braces a comma ends a value, so write 400_000, not 400,000."
     if error["type"] == "model_type":
         reason = "it should be a section of `name: value` lines"
     if error["type"] == "missing":
@@ -75,6 +79,11 @@ def _names(schema: type[BaseModel], prefix: str = "") -> list[str]:
     return names
 
 
-def _nearest(name: str, known: list[str]) -> str:
-    in_another_section = [other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2]]
-    return difflib.get_close_matches(name, in_another_section or known, n=1, cutoff=0)[0]
+def _nearest(name: str, known: list[str]) -> str | None:
+    """Judged by the last word, in its own section first, so that a setting in the wrong section is found too."""
+    section, _, word = name.rpartition(".")
+    for candidates in ([other for other in known if other.rpartition(".")[0] == section], known):
+        by_word = {other.rpartition(".")[2]: other for other in candidates}
+        if matches := difflib.get_close_matches(_OTHER_TOOLS_NAMES.get(word, word), by_word, n=1, cutoff=0.7):
+            return by_word[matches[0]]
+    return None

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from dit.models.config import PAPER_MODELS
 from infra.errors import UserError
 from pipeline.settings import protocols
 from pipeline.settings.base import LocalPath, Settings, merge, validate
@@ -32,11 +33,19 @@ class _RecipeFile(Recipe):
 
 def resolve(site: Site, name: str | None, flags: dict[str, Any]) -> Recipe:
     layers = [site.given(Recipe), *(_layers(_find(name, Path()), ()) if name else []), flags]
-    expanded = (layer | {"sample": protocols.expand(layer.get("sample", {}))} for layer in layers)
-    recipe = validate(Recipe, merge(*expanded), "settings")
+    recipe = validate(Recipe, merge(*map(_expand_names, layers)), "settings")
     if recipe.fid.features == "inception" and not recipe.fid.weights:
         return recipe.model_copy(update={"fid": recipe.fid.model_copy(update={"weights": site.inception_weights})})
     return recipe
+
+
+def _expand_names(layer: dict[str, Any]) -> dict[str, Any]:
+    """A named model or protocol stands for its settings, so it too overrides the layers before it."""
+    model = layer.get("model", {})
+    return layer | {
+        "model": PAPER_MODELS.get(model.get("name"), {}) | model,
+        "sample": protocols.expand(layer.get("sample", {})),
+    }
 
 
 def _find(name: str, beside: Path) -> Path:

@@ -1,7 +1,9 @@
 """YAML that means what it looks like."""
 
+import os
 import re
 from pathlib import Path
+from string import Template
 from typing import Any
 
 import yaml
@@ -21,7 +23,16 @@ class _Loader(yaml.SafeLoader):
         """YAML 1.1 reads 010 as 8 and 1:30 as 90."""
         return int(node.value.replace("_", "")) if re.fullmatch(r"[-+]?[\d_]+", node.value) else node.value
 
+    def construct_expanded(self, node: yaml.ScalarNode) -> str:
+        """Or `data: $SCRATCH/data` would fill a folder that is called $SCRATCH."""
+        try:
+            return Template(node.value).substitute(os.environ)
+        except (KeyError, ValueError):
+            problem = f"`{node.value}` names an environment variable that is not set. For a dollar sign, write $$"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
+
+_Loader.add_constructor("tag:yaml.org,2002:str", _Loader.construct_expanded)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 # YAML 1.1 takes 1e-4 for text, because it has no dot.
 _Loader.add_implicit_resolver(
@@ -34,7 +45,9 @@ def read_yaml(file: Path) -> Any:
         content = yaml.load(file.read_bytes(), _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{file}{line}: {error.problem}.") from None
+        pasted = error.problem_mark and "\xa0" in (error.problem_mark.buffer or "")
+        hint = " The file has no-break spaces, as pasted text often does. Replace them with spaces." if pasted else ""
+        raise UserError(f"{file}{line}: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise UserError(f"{file} is not a YAML file in UTF-8. Save it as UTF-8 text.") from None
     except OSError as error:

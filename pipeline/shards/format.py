@@ -36,6 +36,8 @@ class ShardManifest(Manifest, frozen=True):
         if (folder / SETTINGS).is_file():
             Stored.from_file(folder / SETTINGS, kind)
             raise UserError(f"{folder} is incomplete. Run the same `{_WRITERS[kind]}` again to finish it.")
+        if inner := min(folder.glob(f"*/{shard_name(0)}"), default=None):
+            raise UserError(f"{folder} holds no shards itself. Did you mean {inner.parent}?")
         problem = "has no manifest" if folder.exists() else "does not exist"
         raise UserError(f"{folder} {problem}. Give a folder that `{_WRITERS[kind]}` wrote.")
 

@@ -13,6 +13,7 @@ from PIL import Image
 from infra.storage import atomic
 from pipeline.shards.format import ShardManifest
 
+PREVIEW, NPZ = "preview.png", "samples.npz"
 _PREVIEW_PIXELS = 2048
 _PREVIEW_COLUMNS = 10
 

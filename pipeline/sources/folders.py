@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ from pipeline.sources.source import DATA, Entry, Source
 # A file named like this is an image even if it does not open: it must be reported, not passed over.
 _IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
-    *(".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif", ".jxl"),
+    *(".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif", ".jxl", ".tga", ".exr", ".psd", ".dng"),
 )
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "lost+found"}
 
@@ -34,24 +35,46 @@ def open_source(location: Path, *, labelled: bool = True) -> Source:
         return EmbeddedSource.load()
     if not location.is_dir():
         problem = "is a file" if location.exists() else "does not exist"
-        raise UserError(f"{location} {problem}. Give a folder of images{', one folder for each class' * labelled}.")
+        raise UserError(
+            f"{location.absolute()} {problem}. Give a folder of images{', one folder for each class' * labelled}."
+        )
     root = location.resolve()
     groups = _images_by_top_folder(root)
     if not groups:
         raise UserError(f"{location} holds no images. If they are in archives, unpack those first.")
     if not labelled:
         return FolderSource(str(root), [entry for group in groups.values() for entry in group], [])
+    _check_layout(location, groups)
+    classes, labels = _label(list(groups))
+    entries = [Entry(e.name, labels[name], e.size, e.modified_ns) for name, group in groups.items() for e in group]
+    return FolderSource(str(root), entries, classes)
+
+
+def _check_layout(location: Path, groups: dict[str, list[Entry]]) -> None:
+    """A source given one level too high or too low would otherwise be encoded with wrong labels."""
     if "" in groups:
         raise UserError(
             f"{location / groups[''][0].name} is in no class folder. "
             "Give the folder that holds one folder for each class, with every image inside one of them."
         )
+    nested = [name for name, group in groups.items() if _has_several_folders(group)]
+    splits = [name for name in nested if SPLIT_NAMES.intersection(re.findall("[a-z]+", name.lower()))]
     if {name.lower() for name in groups} <= SPLIT_NAMES:
-        split = min(groups, key=lambda name: not name.lower().startswith("train"))
-        raise UserError(f"{location} holds splits ({', '.join(groups)}), not classes. Give one: {location / split}.")
-    classes, labels = _label(list(groups))
-    entries = [Entry(e.name, labels[name], e.size, e.modified_ns) for name, group in groups.items() for e in group]
-    return FolderSource(str(root), entries, classes)
+        splits = list(groups)
+    if splits and 2 * len(splits) >= len(groups):
+        split = min(splits, key=lambda name: "train" not in name.lower())
+        raise UserError(f"{location} holds splits ({', '.join(splits)}), not classes. Give one: {location / split}.")
+    if len(groups) == 1 and nested:
+        raise UserError(
+            f"{location} holds one folder, which holds several. If those are the classes, give {location / nested[0]}. "
+            "If all its images are of one class, move them out of their subfolders."
+        )
+
+
+def _has_several_folders(group: list[Entry]) -> bool:
+    """The entries are sorted, so the first and the last tell."""
+    first, last = (entry.name.split("/") for entry in (group[0], group[-1]))
+    return len(first) > 2 and len(last) > 2 and first[1] != last[1]
 
 
 def _label(folders: list[str]) -> tuple[list[str], dict[str, int]]:

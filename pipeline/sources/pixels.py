@@ -23,8 +23,8 @@ def open_image(file: Path) -> Iterator[Image.Image]:
         with Image.open(file, formats=FORMATS) as image:
             if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
                 raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
-            if image.mode == "F":
-                raise ValueError("its pixels are floating-point, with no known range")
+            if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+                raise ValueError("its pixels are floating-point, signed or of 32 bits, with no known range")
             yield image
     except UnidentifiedImageError:
         raise Unreadable(f"{file} (not an image in a supported format)") from None

@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -10,7 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from pipeline.sources.pixels import centre_crop
+from infra.background import ahead
+from infra.telemetry.terminal import progress
+from pipeline.sources.pixels import Unreadable, centre_crop
 
 DATA = Path(__file__).parent / "data"
 _LONGEST_KEY = 72  # a tar member's name has at most 100 bytes
@@ -37,6 +40,23 @@ class Source(ABC):
     def pixels(self, index: int, size: int) -> np.ndarray:
         with self.open(index) as image:
             return centre_crop(image, size)
+
+    def unreadable(self, indices: Sequence[int], *, show: bool = True) -> str:
+        """Names the files whose header does not open. One that is only cut short shows when it is decoded."""
+
+        def problem(index: int) -> str | None:
+            try:
+                with self.open(index):
+                    return None
+            except Unreadable as error:
+                return str(error)
+
+        problems = []
+        with progress("Checking images", len(indices), show=show and len(indices) > 10_000) as advance:
+            for found in ahead(problem, indices, threads=8, depth=64):
+                problems += [found] if found else []
+                advance(1)
+        return "; ".join(problems[:10]) + (f"; and {len(problems) - 10:,} more" if len(problems) > 10 else "")
 
     def keys(self) -> list[str]:
         """File names without extension, made unique and safe for webdataset, which cuts a name at its first dot."""

@@ -1,6 +1,6 @@
 """Images to latent shards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -45,7 +45,10 @@ def encode(source: Source, out: Path, settings: EncodeSettings, options: Options
     needed = todo * (2 * values + _TAR_BYTES_PER_EXAMPLE)
     pieces.output.check_space(needed, "encoding")
     ranks = count_ranks(options.ranks_per_node)
+    choose_compile(settings.compile)
     say(f"Encoding {todo:,} images at {settings.size} px from {source.location} into {out} ({needed / 1e6:,.0f} MB).")
+    names = [source.classes[label] for label in sorted({entry.label for entry in source.entries})]
+    say(f"Classes with images: {len(names):,} ({'; '.join(names[:3])}{'; ...' * (len(names) > 3)}).")
     if options.dry_run:
         show_plan("encode", pieces.output.settings)
         return
@@ -100,8 +103,8 @@ class _Encoder:
     def run(self, rank: Rank) -> None:
         settings, mine = self.settings, rank.share(self.missing)
         indices = [index for piece in mine for index in self.pieces.indices(piece)]
-        if not settings.skip_unreadable:
-            self._check_headers(indices)
+        if not settings.skip_unreadable and (unreadable := self.source.unreadable(indices, show=rank.is_leader)):
+            raise _refusal(unreadable)
         mixed = settings.precision == "mixed" and (rank.device.type == "cuda" or has_fast_bf16(rank.device))
         compile = choose_compile(settings.compile)
         vae = VAE(settings.vae, LATENT_SCALE, rank.device, mixed=mixed, compile=compile, batch=settings.batch)
@@ -138,27 +141,13 @@ class _Encoder:
             return self.source.pixels(index, self.settings.size)
         except Unreadable as error:
             if not self.settings.skip_unreadable:
-                raise _refusal([str(error)]) from None
+                raise _refusal(str(error)) from None
             say(f"Leaving out {error}")
             return None
 
-    def _check_headers(self, indices: Sequence[int]) -> None:
-        """Finds most unreadable files before any work. One that is only cut short shows when it is decoded."""
 
-        def problem(index: int) -> str | None:
-            try:
-                with self.source.open(index):
-                    return None
-            except Unreadable as error:
-                return str(error)
-
-        if problems := list(filter(None, ahead(problem, indices, threads=4, depth=64))):
-            raise _refusal(problems)
-
-
-def _refusal(problems: list[str]) -> UserError:
-    listed = "; ".join(problems[:10]) + (f"; and {len(problems) - 10:,} more" if len(problems) > 10 else "")
+def _refusal(unreadable: str) -> UserError:
     return UserError(
-        f"Cannot read {listed}. Replace what is broken, or add --skip-unreadable to leave it out. "
+        f"Cannot read {unreadable}. Replace what is broken, or add --skip-unreadable to leave it out. "
         "Finished shards are kept."
     )

@@ -1,6 +1,7 @@
 """Samples and a reference to a score, by ADM's protocol."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,19 @@ _DISTANCES = {"pooled": "fid", "spatial": "sfid"}
 _FEWEST_TRUSTED_SAMPLES = 2048
 
 
-def fid(samples_path: Path, reference_path: Path, settings: FidSettings, options: Options) -> dict[str, Any] | None:
-    """The scores, with everything that they depend on. A dry run gives None."""
+def fid(
+    samples_path: Path, reference_path: Path, settings: FidSettings, options: Options, leave_out: Collection[str] = ()
+) -> dict[str, Any] | None:
+    """The scores, with everything that they depend on. A dry run gives None.
+
+    `leave_out` names images of the reference.
+    """
     samples = open_image_set(samples_path, settings.size)
     if samples.count < 2 or samples.size is None:
         raise UserError(f"A score needs at least 2 samples, but {samples_path} has {samples.count}.")
     if settings.size not in (None, samples.size):
         raise UserError(f"--size crops only image folders, and {samples_path} is at {samples.size} px. Leave it out.")
-    reference = open_reference(reference_path, samples.size)
+    reference = open_reference(reference_path, samples.size, leave_out)
     if options.dry_run:
         show_plan("fid", settings.model_dump(mode="json") | {"samples": samples.count, "reference": reference.count})
         return None
@@ -45,6 +51,7 @@ def fid(samples_path: Path, reference_path: Path, settings: FidSettings, options
     if file.exists():
         return json.loads(file.read_bytes())
 
+    samples.check(samples.count)
     scores = _score(Extractor(network, settings.batch), samples, reference, count, use_stored)
     record = network.name_scores(scores) | {
         "format_version": FORMAT_VERSION,
@@ -60,8 +67,8 @@ def fid(samples_path: Path, reference_path: Path, settings: FidSettings, options
     return record
 
 
-def open_reference(location: Path, size: int) -> ImageSet:
-    reference = open_image_set(location, size)
+def open_reference(location: Path, size: int, leave_out: Collection[str] = ()) -> ImageSet:
+    reference = open_image_set(location, size, leave_out)
     if reference.size not in (None, size):
         raise UserError(f"The samples are {size} px, but {location} is {reference.size} px. Use one of their size.")
     return reference

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import yaml
 
-from infra.devices import default_device, has_fast_bf16
+from infra.devices import check_compiler, default_device, has_fast_bf16
 from pipeline.settings.stages import Precision
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -23,7 +23,10 @@ def choose_precision(requested: Precision | None) -> Precision:
 
 
 def choose_compile(requested: bool | None) -> bool:
-    return default_device().type == "cuda" if requested is None else requested
+    compile = default_device().type == "cuda" if requested is None else requested
+    if compile:
+        check_compiler(default_device())
+    return compile
 
 
 def show_plan(stage: str, settings: dict[str, Any]) -> None:

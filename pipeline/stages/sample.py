@@ -27,11 +27,11 @@ from pipeline.manifests import FileRecord, verify
 from pipeline.settings import protocols
 from pipeline.settings.stages import SampleSettings
 from pipeline.shards import images
+from pipeline.shards.images import NPZ, PREVIEW
 from pipeline.shards.pieces import Example, Pieces
 from pipeline.stages.options import DTYPES, Options, choose_compile, choose_precision, show_plan
 
 DECODERS = {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"}
-PREVIEW, NPZ = "preview.png", "samples.npz"
 _MAY_CHANGE = ("weights.location", "protocol", "npz", "batch", "compile")
 _TOKENS_AT_ONCE = {"cuda": 16384, "cpu": 2048}
 
@@ -54,10 +54,8 @@ def sample(model: Path, out: Path, settings: SampleSettings, options: Options) -
     todo = pieces.size_of(pieces.missing())
     pieces.output.check_space(size * size * (2 * todo + 3 * settings.count * settings.npz), "sampling")
     ranks = count_ranks(options.ranks_per_node)
-    say(
-        f"Sampling {todo:,} images from {file}: {settings.steps} {settings.sampler.upper()} steps, "
-        f"guidance {settings.guidance:g}, {settings.precision}."
-    )
+    how = f"{settings.steps} {settings.sampler.upper()} steps, guidance {settings.guidance:g}, {settings.precision}"
+    say(f"Sampling {todo:,} images from {file}: {how}." if todo else f"Writing {' and '.join(exports)}.")
     if options.dry_run:
         show_plan("sample", recorded)
         return
@@ -87,7 +85,8 @@ def _pinned_weights(model: Path, out: Path, settings: SampleSettings) -> Weights
 
 
 def _resolve(settings: SampleSettings, description: Description) -> SampleSettings:
-    check_classes(settings, description.model.classes)
+    classes = description.model.classes
+    check_request(settings, classes, can_guide=classes not in description.latents.unseen_labels)
     protocol = settings.protocol
     if departures := protocols.departures(settings):
         say(f"These samples will not be labelled {protocol}: they differ from it in {', '.join(departures)}.")
@@ -101,7 +100,10 @@ def fetch_decoder(name: str) -> None:
     vae_folder(DECODERS.get(name, name))
 
 
-def check_classes(settings: SampleSettings, classes: int) -> None:
+def check_request(settings: SampleSettings, classes: int, *, can_guide: bool) -> None:
+    choose_compile(settings.compile)
+    if settings.guidance != 1 and not can_guide:
+        raise UserError("Guidance needs the null class, which a label dropout of 0 never trains. Use a guidance of 1.")
     if settings.classes and max(settings.classes) >= classes:
         raise UserError(f"--classes has {max(settings.classes)}, but this model's labels run from 0 to {classes - 1}.")
 

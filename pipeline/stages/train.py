@@ -56,17 +56,22 @@ def train(recipe: Recipe, data: Path, out: Path, options: Options) -> None:
     output.check()
     step = checkpoints.newest_step(out)
     if step > settings.steps or (step == settings.steps and (out / MANIFEST).exists()):
-        say(f"{out} is already at step {step:,}. A higher --steps extends it.")
+        say(f"{out} is already at step {step:,}. Asking for more steps extends it.")
         return
     verify(data, shards.files, shards.remedy, checksum=False)
     parameters = _count_parameters(config)
-    if step < settings.steps:
-        output.check_space(4 * len(PARTS) * parameters, "a checkpoint")
+    part_bytes = 4 * parameters
+    whole = checkpoints.whole_at_once(settings, step, out)
+    output.check_space(whole * len(PARTS) * part_bytes, "saving checkpoints")
     summary = (
-        f"Training {parameters / 1e6:,.1f} M parameters ({config.gflops:.4g} Gflops) on {shards.count:,} images: "
+        f"Training {parameters / 1e6:,.1f} M parameters ({config.gflops:.4g} Gflops) on {shards.count:,} images of "
+        f"{config.classes:,} classes: "
         f"{ranks} {default_device().type} rank{'s' * (ranks > 1)} x {execution.accumulation} x {execution.micro_batch} "
         f"images a step, {settings.precision}, ZeRO-{settings.zero}."
     )
+    snapshots = (settings.steps - step) // (settings.snapshot_every or settings.checkpoint_every)
+    if snapshots * part_bytes > 1e9:
+        summary += f" EMA snapshots will take {snapshots * part_bytes / 1e9:,.0f} GB by the end."
     if options.dry_run:
         say(summary)
         show_plan("train", recorded)
@@ -79,7 +84,7 @@ def train(recipe: Recipe, data: Path, out: Path, options: Options) -> None:
                 checkpoints.check(out, step)
             else:  # a restart need not read all the data first: each example is also checked as it is read
                 verify(data, shards.files, shards.remedy, checksum=True, show=len(shards.shards) > 100)
-            description = Description(model=config, kind="ema", latents=_describe_latents(data, shards))
+            description = Description(model=config, kind="ema", latents=_describe_latents(data, shards, settings))
             (out / MANIFEST).unlink(missing_ok=True)
             checkpoints.prune(out, settings.keep_checkpoints)
             say(summary + (f" Resuming from step {step:,}." if step else ""))
@@ -131,6 +136,8 @@ def _identity(shards: ShardManifest) -> str:
     return fingerprint(settings["source"]["file_names"], settings["vae"], settings["scale"], made_from)
 
 
-def _describe_latents(data: Path, shards: ShardManifest) -> Latents:
-    unseen = np.setdiff1d(np.arange(len(shards.classes or ())), ShardReader(data, shards).labels)
+def _describe_latents(data: Path, shards: ShardManifest, settings: TrainSettings) -> Latents:
+    null_label = len(shards.classes or ())
+    seen = np.append(ShardReader(data, shards).labels, [null_label] if settings.label_dropout else [])
+    unseen = np.setdiff1d(np.arange(null_label + 1), seen)
     return Latents(vae=shards.settings["vae"], scale=shards.settings["scale"], unseen_labels=tuple(unseen.tolist()))

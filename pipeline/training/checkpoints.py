@@ -17,6 +17,7 @@ from infra.errors import Fault, UserError
 from infra.lease import Lease
 from infra.storage import atomic
 from pipeline.manifests import MANIFEST, FileRecord, Manifest, verify
+from pipeline.settings.stages import TrainSettings
 
 _SNAPSHOT_FILE = "ema.safetensors"
 _WEIGHT_KINDS: dict[str, Literal["ema", "raw"]] = {"ema": "ema", "raw": "raw"}
@@ -35,6 +36,16 @@ def read_manifest(folder: Path) -> CheckpointManifest:
 
 def newest_step(run: Path) -> int:
     return max(checkpoints(run), default=0)
+
+
+def whole_at_once(settings: TrainSettings, step: int, run: Path) -> int:
+    """How many more whole checkpoints the disk must hold. Pruning follows saving, so it is one more than is kept."""
+    if step >= settings.steps:
+        return 0
+    every = min(settings.checkpoint_every, settings.snapshot_every or settings.steps)
+    to_come = 1 + (settings.steps - 1) // every - step // every
+    present = sum((folder / "raw.safetensors").exists() for folder in checkpoints(run).values())
+    return max(1, min(to_come, settings.keep_checkpoints + 1 - present))
 
 
 def save(

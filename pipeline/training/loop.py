@@ -1,6 +1,5 @@
 """The training loop, as one rank runs it."""
 
-from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,10 +44,10 @@ class Trainer:
         reader = ShardReader(self.data, ShardManifest.read(self.data, "latents"))
         order = Order(len(reader), settings.global_batch, settings.seed)
         steps = range(self.first_step, settings.steps)
-        with rank.gang(), Behind() as saver, ExitStack() as stack:
+        with rank.gang(), Behind() as saver:
             ceiling = rank.count * matmul_flops(rank.device, self.execution.dtype)
             engine = self._start_engine(rank)
-            log = stack.enter_context(closing(MetricsLog(self.run, self.first_step))) if rank.is_leader else None
+            log = MetricsLog(self.run, self.first_step, self.lease) if rank.is_leader else None
             monitor = Monitor(settings, log, FLOPS_PER_MULTIPLY_ADD * config.gflops * 1e9, ceiling)
 
             for step, batch in zip(steps, latent_batches(reader, order, steps, config.latent_shape, rank), strict=True):
@@ -61,6 +60,7 @@ class Trainer:
                     monitor.check(done)
                     saver.wait()  # so that host memory never holds two checkpoints
                     self._save_behind(saver, done, engine.gather(), rank)
+            engine.close()
 
     def _start_engine(self, rank: Rank) -> Engine[LatentBatch]:
         settings, config = self.settings, self.description.model

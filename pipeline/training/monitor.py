@@ -52,8 +52,8 @@ class Monitor:
             if self._skips_in_a_row == MAX_SKIPS_IN_A_ROW:
                 raise Fault(
                     f"By step {step:,} the gradient had not been finite for {MAX_SKIPS_IN_A_ROW} steps in a row. "
-                    "None of them was applied or saved. Try --precision fp32, or a new run with a lower "
-                    "--learning-rate or with --clip-norm."
+                    "None of them was applied, so every checkpoint is finite. Try --precision fp32, "
+                    "or a new run with a lower --learning-rate or with --clip-norm."
                 )
 
     def _report(self, step: int) -> None:

@@ -195,9 +195,13 @@ def test_a_non_finite_step_on_one_rank_leaves_no_trace_on_any():
     on_ranks(2, check_non_finite)
 
 
-def test_bf16_tells_neighbouring_timesteps_and_positions_apart():
+def test_bf16_tells_neighbouring_timesteps_and_positions_apart(monkeypatch):
+    tokens, forward = [], FlatBlock.forward
+    monkeypatch.setattr(FlatBlock, "forward", lambda block, h, c: forward(block, tokens.append(h) or h, c))
+
     def check(rank):
         problem = Problem(random_model(latent_size=64, depth=1), global_batch=2)
+        problem.model.patch_embedding.bias.data.zero_()
         outputs = []
 
         def loss(network, batch):
@@ -211,7 +215,9 @@ def test_bf16_tells_neighbouring_timesteps_and_positions_apart():
         assert wrapped.dtype == FP32
         assert relative_error(wrapped, plain) < 0.01
         assert not torch.equal(wrapped[0], wrapped[1])
-        assert not torch.equal(wrapped[0, :, 16:18, 0:2], wrapped[0, :, 16:18, 2:4])  # tokens 256 and 257
+        # With x = 0 and zero biases the first block sees the position table, rounded once from float32.
+        assert torch.equal(tokens[0][0], problem.model.positions.bfloat16())
+        assert len(tokens[0][0].unique(dim=0)) == 1024
 
     on_ranks(1, check)
 

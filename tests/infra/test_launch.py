@@ -14,14 +14,25 @@ from infra.launch.rank import Rank
 from tests.support import wait_for
 
 
+def pretend_gpus(monkeypatch, count, usable=True):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: usable)
+
+
+def test_gpus_that_cuda_cannot_start_are_an_error_not_a_slow_run(monkeypatch):
+    pretend_gpus(monkeypatch, 8, usable=False)
+    with pytest.raises(UserError, match="driver"):
+        count_ranks(None)
+
+
 @pytest.mark.parametrize(("visible", "expected"), [(1, [0, 0]), (8, [0, 1])])
 def test_each_rank_picks_a_gpu_that_it_can_see(monkeypatch, visible, expected):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    pretend_gpus(monkeypatch, visible)
     assert [Rank(8 + local, 16, local, 8).device.index for local in (0, 1)] == expected
 
 
 def test_ranks_default_to_the_gpus_and_never_exceed_them(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    pretend_gpus(monkeypatch, 4)
     assert (count_ranks(None), count_ranks(2)) == (4, 2)
     with pytest.raises(UserError, match="only 4 GPUs"):
         count_ranks(8)

@@ -7,7 +7,7 @@ from PIL import Image
 
 from dit.weights.native import DEFAULT_VAE
 from pipeline.sources.pixels import centre_crop
-from tests.support import losses, read_json, read_shards, relative_error
+from tests.support import losses, read_json, read_shards, relative_error, write_class_folders
 
 
 def test_real_photographs_go_through_every_stage_at_256_px(dit, photos, stand_in):
@@ -53,6 +53,21 @@ def test_a_recipe_runs_every_stage_once_and_a_longer_run_gets_samples_of_its_own
     assert written == {file: file.stat().st_mtime_ns for file in Path(flags["out"]).rglob("*")}
     later = dit.json("run", "quickstart", **flags, **{"train.steps": 5})
     assert [record["samples"]["settings"]["weights"]["step"] for record in (score, later)] == [3, 5]
+    assert dit.json("run", "quickstart", **flags, **{"train.steps": 3}) == score
+    assert "Did you mean" in dit.refuses(
+        "fid", f"{flags['out']}/samples", "embedded:fashion-mnist", size=32, dry_run=True
+    )
+    assert "/latents" in dit.refuses("train", "quickstart", data=flags["out"])
+
+
+def test_images_left_out_of_training_are_left_out_of_the_reference(dit, recipe, tiny_vae, tmp_path):
+    source = write_class_folders(tmp_path / "source", classes=3, per_class=2)
+    (source / "class0/empty.jpg").touch()
+    flags = {"source": source, "out": "out", "encode.vae": tiny_vae, "encode.skip_unreadable": True, "train.steps": 1}
+    flags |= {"sample.count": 2, "sample.steps": 2, "fid.features": "dinov2-small"}
+    assert "empty.jpg" in dit.refuses("run", recipe, reference=source, **flags)
+    assert not Path("out").exists()
+    assert dit.json("run", recipe, **flags)["reference"]["count"] == 6
 
 
 def test_make_passes_paths_as_they_are(source, tiny_vae, tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import (
     assert_same_state,
@@ -83,6 +84,7 @@ def test_a_kill_during_a_save_falls_back_to_the_checkpoint_before(dit, recipe, l
     assert "Resuming from step 5" in dit.ok("train", recipe, data=latents, out="run").err
     assert_same_state("run", trained, 20)
     assert [row["step"] for row in metrics("run")] == list(range(1, 21))
+    assert [event.step for event in EventAccumulator("run/tensorboard").Reload().Scalars("loss")] == list(range(1, 21))
 
 
 def test_a_run_saved_on_2_ranks_continues_on_1_and_4_and_under_other_stages(dit, recipe, latents):

@@ -31,7 +31,7 @@ def pixels_and_labels(folder):
 
 def test_shards_preview_and_npz_hold_the_same_samples_and_name_their_weights(dit, trained, tiny_vae):
     dit.ok("sample", trained, "out", **QUICK)
-    assert "Sampling 0 images" in dit.ok("sample", trained, "out", npz=True, **QUICK).err
+    assert "Sampling" not in dit.ok("sample", trained, "out", npz=True, **QUICK).err
     pixels, labels = pixels_and_labels("out")
     assert pixels.shape == (11, 32, 32, 3)
     with np.load("out/samples.npz") as arrays:
@@ -118,3 +118,9 @@ def test_compiled_blocks_with_the_fused_activation_share_one_graph_and_change_no
         compiled = prepare_for_sampling(model, torch.device("cpu"), torch.float32, compile=True)
         assert relative_error(compiled(*inputs), expected) < 1e-5
     assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_guidance_is_refused_where_the_null_class_was_never_trained(dit, recipe, latents):
+    dit.ok("train", recipe, data=latents, out="run", steps=1, label_dropout=0)
+    assert "null class" in dit.refuses("sample", "run", "out", **QUICK)
+    dit.ok("sample", "run", "out", **QUICK | {"guidance": 1})

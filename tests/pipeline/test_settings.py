@@ -50,7 +50,11 @@ def test_files_mean_what_they_look_like(encoding):
         ("global_batch: 5", "Did you mean `train.global_batch`"),
         ("train:\n  seed: 1\n  seed: 2", "line 3: `seed` is set twice"),
         ("train:\n\tseed: 1", "line 2"),
-        ("train: {steps: 400,000}", "no setting|should be strings"),
+        ("train: {steps: 400,000}", "write 400_000"),
+        ("train: {batch_size: 4}", "Did you mean `train.global_batch`"),
+        ("train: {zzz: 4}", "--help lists them"),
+        ("source: $NOT_SET_ANYWHERE/birds", "line 1.*not set"),
+        ("train:\n  seed:\xa01\n  steps: 2", "no-break spaces"),
         ("train: {steps: 1:30}", "`train.steps` is '1:30'"),
         ("train: {steps: yes}", "`train.steps` is True"),
         ("train: 5", "should be a section"),
@@ -77,3 +81,13 @@ def test_help_does_not_import_torch(verb):
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "usage: dit" in result.stdout
     assert " torch\n" not in result.stderr
+
+
+def test_a_model_name_overrides_inherited_sizes_but_not_its_own_layers():
+    config = recipe_of("base: quickstart\nmodel: {name: DiT-B/4, depth: 3}").model.config(32, 10)
+    assert (config.depth, config.width, config.heads, config.patch) == (3, 768, 12, 4)
+
+
+def test_environment_variables_in_files_are_expanded(monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch/me")
+    assert recipe_of("source: $SCRATCH/cost$$").source == Path("/scratch/me/cost$")

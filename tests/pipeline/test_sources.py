@@ -75,8 +75,9 @@ def test_the_crop_is_adms():
         encoded(COLOUR, "JPEG")[:700],
         encoded(Image.new("L", (1, 500)), "PNG"),
         encoded(GREY.convert("F"), "TIFF"),
+        encoded(GREY.convert("I"), "TIFF"),
     ],
-    ids=["empty", "html", "cut short", "sliver", "float"],
+    ids=["empty", "html", "cut short", "sliver", "float", "32-bit"],
 )
 def test_unreadable_images_are_named(tmp_path, content):
     with pytest.raises(Unreadable, match=r"image\.JPEG"):
@@ -149,3 +150,17 @@ def test_the_embedded_sample_has_200_of_each_class():
     source = open_source(Path(EMBEDDED_SOURCE))
     assert np.bincount([entry.label for entry in source.entries]).tolist() == [200] * 10
     assert source.classes[1] == "Trouser"
+
+
+@pytest.mark.parametrize("wrappers", [["images"], ["seg_test", "seg_train"], ["train2017", "val2017", "extra"]])
+def test_a_source_given_one_level_too_high_is_refused(tmp_path, wrappers):
+    for wrapper in wrappers:
+        write_class_folders(tmp_path / wrapper, classes=2, per_class=1)
+    with pytest.raises(UserError, match=r"ive.*/(images|seg_train|train2017)\."):
+        open_source(tmp_path)
+
+
+def test_classes_may_have_subfolders_and_be_called_train(tmp_path):
+    for name in ("bus", "car", "train"):
+        write_class_folders(tmp_path / name, classes=2, per_class=1)
+    assert [entry.label for entry in open_source(tmp_path).entries] == [0, 0, 1, 1, 2, 2]

@@ -1,3 +1,4 @@
+import gc
 import shutil
 import subprocess
 import sys
@@ -7,8 +8,10 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from infra.engine.flat import FlatBlock
 from pipeline.training.batches import LatentBatch
-from tests.support import assert_same_state, checkpoint, command_line, losses, metrics
+from pipeline.training.monitor import Monitor
+from tests.support import assert_same_state, checkpoint, command_line, losses, metrics, wait_for
 
 
 def test_the_loss_falls_and_every_log_has_the_same_numbers(dit, recipe, latents, trained):
@@ -89,21 +92,62 @@ def test_lasting_non_finite_steps_end_in_an_error_and_reach_no_checkpoint(dit, r
 
 
 def test_a_full_disk_during_a_save_is_explained_and_loses_nothing(dit, recipe, latents, trained):
-    """On a real file system with room for one checkpoint and a half."""
+    """On a real file system, which passes the check at the start and then fills with EMA snapshots."""
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("this system does not let a user mount a small disk")
-    size = 3 * sum(file.stat().st_size for file in (trained / "checkpoints/step-00000020").iterdir()) // 2
+    size = 7 * sum(file.stat().st_size for file in (trained / "checkpoints/step-00000020").iterdir()) // 2
     script = (
         f'mkdir disk && mount -t tmpfs -o size={size} tmpfs disk && "$@"; status=$?; cp -r disk/run .; exit $status'
     )
-    train = command_line(sys.executable, "-m", "pipeline", "train", recipe, data=latents, out="disk/run")
+    train = command_line(
+        sys.executable, "-m", "pipeline", "train", recipe, data=latents, out="disk/run", checkpoint_every=1
+    )
     result = subprocess.run(
         ["unshare", "-rm", "sh", "-c", script, "sh", *train], capture_output=True, text=True, timeout=120
     )
     assert result.returncode == 1
     assert "No space left on device" in result.stderr
     assert "Traceback" not in result.stderr
-    assert [folder.name for folder in Path("run/checkpoints").iterdir()] == ["step-00000005"]
-    dit.ok("train", recipe, data=latents, out="run")
+    saved = list(Path("run/checkpoints").iterdir())
+    assert all((folder / "manifest.json").exists() for folder in saved)
+    assert f"Resuming from step {len(saved)}" in dit.ok("train", recipe, data=latents, out="run").err
     assert_same_state("run", trained, 20)
     assert losses("run") == losses(trained)
+
+
+def test_a_disk_too_small_for_the_kept_checkpoints_and_the_next_is_refused(dit, recipe, latents, trained, monkeypatch):
+    one = 4 * 4 * len(checkpoint(trained, 20)["ema"])
+    monkeypatch.setattr("pipeline.folders.free_bytes", lambda _: 2.5 * one)
+    assert "saving checkpoints needs" in dit.refuses("train", recipe, data=latents, out="run")
+    dit.ok("train", recipe, data=latents, out="run", steps=10, dry_run=True)
+    dit.ok("train", recipe, data=latents, out=trained, steps=100, dry_run=True)
+
+
+def test_a_missing_compiler_is_refused_before_any_work(dit, recipe, latents, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "--no-compile" in dit.refuses("train", recipe, data=latents, out="run", compile=True)
+    assert not Path("run").exists()
+
+
+def test_training_frees_its_weights_for_the_next_stage(dit, recipe, latents):
+    def blocks_alive():
+        gc.collect()
+        return sum(type(thing) is FlatBlock for thing in gc.get_objects())
+
+    before = blocks_alive()
+    dit.ok("train", recipe, data=latents, out="run", steps=1)
+    assert blocks_alive() == before
+
+
+def test_a_trainer_that_has_lost_its_lease_logs_and_saves_nothing_more(dit, recipe, latents, monkeypatch):
+    record = Monitor.record
+
+    def taken_over_at_step_7(monitor, step, numbers):
+        if step == 7:
+            wait_for(Path("run/checkpoints/step-00000005/manifest.json").exists)
+            Path("run/.lease-2").touch()
+        record(monitor, step, numbers)
+
+    monkeypatch.setattr(Monitor, "record", taken_over_at_step_7)
+    assert "taken over" in dit.exits(1, "train", recipe, data=latents, out="run").err
+    assert (metrics("run")[-1]["step"], len(list(Path("run/checkpoints").iterdir()))) == (6, 1)
