@@ -70,9 +70,11 @@ def guided_sampling(case: Case) -> float:
 
 @torch.no_grad()
 def encoding(case: Case, vae: str) -> float:
-    """The bare fp32 encoder, in views a second, at the batch that suits it best: 64 on a GPU and 1 on a CPU."""
+    """The bare fp32 encoder, in views a second, in batches of as many pixels as ours."""
     encoder = AutoencoderKL.from_pretrained(vae, low_cpu_mem_usage=False).to(default_device())
-    x = torch.randn(64 if ON_GPU else 1, 3, case.size, case.size, device=default_device())
+    x = torch.randn(
+        max(1, (64 if ON_GPU else 1) * 256**2 // case.size**2), 3, case.size, case.size, device=default_device()
+    )
     return rate(lambda: [encoder.encode(x) for _ in range(4)], 4 * len(x))
 
 
