@@ -1,8 +1,8 @@
 """A process's place among its peers. The launcher sets every field; nothing is guessed from host names."""
 
 import atexit
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from infra.devices import cpu_cores, gpu_count
+from infra.telemetry.terminal import progress
 
 Piece = TypeVar("Piece")
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -45,6 +46,11 @@ class Rank:
     def share(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
         """This rank's part of independent pieces of work."""
         return pieces[self.index :: self.count]
+
+    def progress(self, label: str, total: int) -> AbstractContextManager[Callable[[float], None]]:
+        """Progress through this rank's share. The shares are alike, so only the leader shows its own."""
+        label += f" on the first of {self.count} ranks" if self.count > 1 else ""
+        return progress(label, total, show=self.is_leader)
 
     def seed(self, seed: int) -> None:
         """Seed this device's generator alone. `torch.manual_seed` visits every backend, too slowly for each step."""

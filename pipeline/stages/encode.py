@@ -18,7 +18,7 @@ from infra.errors import UserError
 from infra.launch.local import count_ranks, launch
 from infra.launch.rank import Rank
 from infra.lease import Lease
-from infra.telemetry.terminal import progress, say
+from infra.telemetry.terminal import say
 from pipeline.folders import Output
 from pipeline.manifests import fingerprint
 from pipeline.settings.stages import EncodeSettings
@@ -111,8 +111,7 @@ class _Encoder:
         batch = max(1, vae.batch_for(settings.size) // latents.VIEWS)
         decoded = ahead(self._decode, indices, threads=min(rank.cores, 16), depth=4 * batch + 16)
 
-        label = "Images" if rank.count == 1 else f"Images on the first of {rank.count} ranks"
-        with Behind() as writer, progress(label, len(indices), show=rank.is_leader) as advance:
+        with Behind() as writer, rank.progress("Images", len(indices)) as advance:
             for piece in mine:
                 examples: list[Example] = []
                 skipped: list[str] = []

@@ -21,7 +21,7 @@ from infra.errors import UserError
 from infra.launch.local import count_ranks, launch
 from infra.launch.rank import Rank
 from infra.lease import Lease
-from infra.telemetry.terminal import progress, say
+from infra.telemetry.terminal import say
 from pipeline.folders import Output, stored_settings
 from pipeline.manifests import FileRecord, verify
 from pipeline.settings import protocols
@@ -144,8 +144,7 @@ class _Sampler:
         chain = Chain(settings.steps, device)
         batch = settings.batch or max(1, _TOKENS_AT_ONCE[device.type] // model.config.patches)
 
-        label = "Samples" if rank.count == 1 else f"Samples on the first of {rank.count} ranks"
-        with Behind() as writer, progress(label, self.pieces.size_of(mine), show=rank.is_leader) as advance:
+        with Behind() as writer, rank.progress("Samples", self.pieces.size_of(mine)) as advance:
             for piece in mine:
                 indices = torch.tensor(self.pieces.indices(piece))
                 labels = choose_labels(settings, description, indices)

@@ -25,15 +25,20 @@ from pipeline.training import checkpoints
 from pipeline.training.loop import Trainer
 
 _MAY_CHANGE = (
-    *("data.location", "ranks", "train.steps", "train.micro_batch", "train.zero", "train.precision", "train.compile"),
-    *(
-        "train.cuda_graphs",
-        "train.log_every",
-        "train.checkpoint_every",
-        "train.keep_checkpoints",
-        "train.snapshot_every",
-    ),
+    "data.location",
+    "ranks",
+    "train.steps",
+    "train.micro_batch",
+    "train.zero",
+    "train.precision",
+    "train.compile",
+    "train.cuda_graphs",
+    "train.log_every",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.snapshot_every",
 )
+_BYTES_PER_VALUE = 4
 
 
 def train(recipe: Recipe, data: Path, out: Path, options: Options) -> None:
@@ -60,18 +65,9 @@ def train(recipe: Recipe, data: Path, out: Path, options: Options) -> None:
         return
     verify(data, shards.files, shards.remedy, checksum=False)
     parameters = _count_parameters(config)
-    part_bytes = 4 * parameters
     whole = checkpoints.whole_at_once(settings, step, out)
-    output.check_space(whole * len(PARTS) * part_bytes, "saving checkpoints")
-    summary = (
-        f"Training {parameters / 1e6:,.1f} M parameters ({config.gflops:.4g} Gflops) on {shards.count:,} images of "
-        f"{config.classes:,} classes: "
-        f"{ranks} {default_device().type} rank{'s' * (ranks > 1)} x {execution.accumulation} x {execution.micro_batch} "
-        f"images a step, {settings.precision}, ZeRO-{settings.zero}."
-    )
-    snapshots = (settings.steps - step) // (settings.snapshot_every or settings.checkpoint_every)
-    if snapshots * part_bytes > 1e9:
-        summary += f" EMA snapshots will take {snapshots * part_bytes / 1e9:,.0f} GB by the end."
+    output.check_space(whole * len(PARTS) * parameters * _BYTES_PER_VALUE, "saving checkpoints")
+    summary = _summary(config, parameters, shards.count, settings, execution, ranks, step)
     if options.dry_run:
         say(summary)
         show_plan("train", recorded)
@@ -122,6 +118,25 @@ def plan_execution(settings: TrainSettings, config: DiTConfig, ranks: int) -> tu
     chosen = {"precision": precision, "micro_batch": micro_batch, "compile": compile, "cuda_graphs": graphs}
     execution = Execution(settings.zero, dtype, micro_batch, rank_batch // micro_batch, compile, graphs)
     return settings.model_copy(update=chosen), execution
+
+
+def _summary(
+    config: DiTConfig,
+    parameters: int,
+    images: int,
+    settings: TrainSettings,
+    execution: Execution,
+    ranks: int,
+    step: int,
+) -> str:
+    summary = (
+        f"Training {parameters / 1e6:,.1f} M parameters ({config.gflops:.4g} Gflops) on {images:,} images of "
+        f"{config.classes:,} classes: {ranks} {default_device().type} rank{'s' * (ranks > 1)} x "
+        f"{execution.accumulation} x {execution.micro_batch} images a step, {settings.precision}, ZeRO-{settings.zero}."
+    )
+    snapshots = (settings.steps - step) // (settings.snapshot_every or settings.checkpoint_every)
+    gigabytes = snapshots * parameters * _BYTES_PER_VALUE / 1e9
+    return summary + (f" EMA snapshots will take {gigabytes:,.0f} GB by the end." if gigabytes > 1 else "")
 
 
 def _count_parameters(config: DiTConfig) -> int:
