@@ -7,7 +7,7 @@ override SOURCE := $(value SOURCE)
 override OUT := $(value OUT)
 export SOURCE OUT
 
-.PHONY: help install quickstart encode-latents test test-gpu lint bench
+.PHONY: help install quickstart encode-latents ray-up ray-down test test-cluster test-gpu lint bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -25,8 +25,17 @@ quickstart: $(INSTALLED) ## Encode, train, sample and score a small model in a f
 encode-latents: $(INSTALLED) ## Turn class folders into latent shards [SOURCE=folder OUT=folder ARGS='--size 512']
 	$(BIN)/dit encode "$$SOURCE" "$$OUT" $(ARGS)
 
+ray-up: $(INSTALLED) ## Start a Ray head here, on loopback [ARGS=options of `ray start`]
+	$(BIN)/python -m infra.launch.ray.head up $(ARGS)
+
+ray-down: $(INSTALLED) ## Let its jobs save, and stop it
+	$(BIN)/python -m infra.launch.ray.head down
+
 test: $(INSTALLED) ## Run the tests on the CPU
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal -m 'not gpu' $(ARGS)
+
+test-cluster: $(INSTALLED) ## As root, test against Slurm, Ray, SeaweedFS and Prometheus, started on loopback
+	tests/cluster/run $(BIN)/pytest -n 2 --dist worksteal tests/cluster $(ARGS)
 
 test-gpu: $(INSTALLED) ## Check the GPU paths against fp32 on a CUDA device
 	$(BIN)/pytest -m gpu $(ARGS)

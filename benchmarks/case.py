@@ -68,7 +68,9 @@ def isolated(measure: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def run_dit(*arguments: object) -> None:
-    subprocess.run([sys.executable, "-m", "pipeline", *map(str, arguments), "--ranks-per-node", "1"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pipeline", *map(str, arguments), "--launcher=local", "--ranks-per-node=1"], check=True
+    )
 
 
 def allow_tf32() -> None:

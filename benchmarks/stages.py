@@ -15,12 +15,12 @@ from dit.models.dit import DiT
 from dit.objectives.ddpm.chain import Chain
 from dit.objectives.ddpm.generate import generate
 from dit.randomness import RowRandom
-from infra.devices import default_device
+from infra.devices import Hardware, default_device
 from infra.launch.rank import Rank
 from infra.telemetry.metrics import read_metrics
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.reader import ShardReader
-from pipeline.stages.options import DTYPES, choose_compile, choose_precision
+from pipeline.stages.choices import DTYPES, choose_compile, choose_precision
 from pipeline.stages.sample import prepare_for_sampling
 from pipeline.training.batches import Order, latent_batches
 
@@ -49,12 +49,14 @@ def sample(case: Case, scratch: Path) -> Iterator[Row]:
 
 
 def _guided_sampling(case: Case) -> float:
-    device = default_device()
+    device, hardware = default_device(), Hardware.here()
     with device:
         model = DiT(case.config)
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.02)  # products of zeros draw less power, and run faster
-    model = prepare_for_sampling(model, device, DTYPES[choose_precision(None)], choose_compile(None))
+    model = prepare_for_sampling(
+        model, device, DTYPES[choose_precision(None, hardware)], choose_compile(None, hardware)
+    )
     chain, rows = Chain(case.steps, device), torch.arange(case.batch, device=device)
     return rate(
         lambda: generate(model, chain, rows, RowRandom(rows), sampler="ddpm", guidance=1.5, guided_channels=3),

@@ -5,6 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dit.errors import WeightsError
+
 if TYPE_CHECKING:
     from dit.models.dit import DiT
 
@@ -17,4 +19,6 @@ def load(path: str | Path, *, step: int | None = None, ema: bool = True, heads: 
     """
     from dit.weights.loading import load_weights  # torch takes a second to import, and `dit --help` needs none
 
+    if "://" in str(path):
+        raise WeightsError(f"{path} is not on this machine. Copy a checkpoint's ema.safetensors here, and load that.")
     return load_weights(Path(path).expanduser(), step=step, ema=ema, heads=heads).model

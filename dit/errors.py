@@ -1,2 +1,4 @@
 class WeightsError(ValueError):
     """Weights cannot be found or used. The message names the cause and the fix."""
+
+    is_users_mistake = True

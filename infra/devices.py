@@ -5,7 +5,9 @@ import shutil
 import sysconfig
 import time
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import torch
 
@@ -31,15 +33,36 @@ def default_device() -> torch.device:
     return torch.device("cuda", 0) if gpu_count() else torch.device("cpu")
 
 
-def check_compiler(device: torch.device) -> None:
+@dataclass(frozen=True)
+class Hardware:
+    """A rank's device, as far as plans depend on it. It travels, as a plan may be made on another machine."""
+
+    kind: str
+    memory_bytes: int | None
+    """Of a GPU."""
+    has_fast_bf16: bool
+    missing_for_compile: str | None = None
+    is_guess: bool = False
+
+    @classmethod
+    def here(cls) -> Self:
+        device = default_device()
+        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+        return cls(device.type, memory, has_fast_bf16(device), _missing_for_compile(device))
+
+    @classmethod
+    def typical(cls, gpu: bool) -> Self:
+        """For checking a request before its nodes are known."""
+        return cls("cuda" if gpu else "cpu", 80 * 10**9 if gpu else None, gpu, is_guess=True)
+
+
+def _missing_for_compile(device: torch.device) -> str | None:
     """torch.compile builds Python extensions: in C, through Triton, for a GPU, and in C++ for a CPU."""
     variable, compiler = ("CC", "gcc") if device.type == "cuda" else ("CXX", "g++")
     headers = Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h")
-    if not (shutil.which(os.environ.get(variable, compiler)) and headers.exists()):
-        raise UserError(
-            f"Compiling needs {compiler} (or ${variable}) and Python's headers, {headers}. Install them, or turn "
-            "compiling off, which is slower: --no-compile, or `compile: false` in the recipe or site file."
-        )
+    if shutil.which(os.environ.get(variable, compiler)) and headers.exists():
+        return None
+    return f"{compiler} (or ${variable}) and Python's headers, {headers}"
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -4,6 +4,35 @@
 class UserError(Exception):
     """The request or its input is wrong, so trying again cannot help. The message names the cause and the fix."""
 
+    is_users_mistake = True
+
 
 class Fault(Exception):
     """The machine, the storage or the arithmetic failed under a valid request."""
+
+
+class Stopped(BaseException):
+    """A signal asked the work to end. Like KeyboardInterrupt, it must pass through libraries' `except Exception`."""
+
+    def __str__(self) -> str:
+        return "Stopped on request. The same command goes on from what was saved."
+
+
+def is_users_mistake(error: BaseException) -> bool:
+    """Packages that may not import this one mark their errors with the attribute."""
+    return getattr(error, "is_users_mistake", False) or isinstance(error, PermissionError | NotADirectoryError)
+
+
+def exit_status(error: BaseException) -> int:
+    return 2 if is_users_mistake(error) else 143 if isinstance(error, Stopped) else 1
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, PermissionError | NotADirectoryError):
+        return f"{error.filename}: {error.strerror}. Choose another path."
+    return str(error) if is_expected(error) else f"{type(error).__name__}: {error}"
+
+
+def is_expected(error: BaseException) -> bool:
+    """Whether its message says enough. Any other failure is shown with its traceback."""
+    return is_users_mistake(error) or isinstance(error, Fault | Stopped | OSError)

@@ -4,20 +4,21 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from infra import lease
-from infra.errors import UserError
-from infra.storage import PARTIAL, free_bytes, remove_partials
+from infra.errors import Fault, UserError
+from infra.storage import lease
+from infra.storage.files import PARTIAL, Location, free_bytes, remove_partials
 from pipeline.manifests import MANIFEST, Kind, Stored
 
 SETTINGS = "settings.json"
 RECEIPTS = "pieces"
+SAMPLES = "samples"
+"""In a run, where the jobs that score it write. They hold leases of their own."""
 _RESULTS = (MANIFEST, f"{RECEIPTS}/[0-9]*.json", f"checkpoints/*/{MANIFEST}")
 
 
-def stored_settings(folder: Path, kind: Kind) -> dict[str, Any] | None:
+def stored_settings(folder: Location, kind: Kind) -> dict[str, Any] | None:
     """The settings that the folder's results were made with. An attempt that left no result binds nobody."""
     if not (folder / SETTINGS).is_file():
         return None
@@ -27,7 +28,7 @@ def stored_settings(folder: Path, kind: Kind) -> dict[str, Any] | None:
 
 @dataclass(frozen=True)
 class Output:
-    folder: Path
+    folder: Location
     kind: Kind
     settings: dict[str, Any]
     may_change: Collection[str] = ()
@@ -38,16 +39,10 @@ class Output:
         if self.folder.exists() and not (self.folder / SETTINGS).is_file():
             if not self.folder.is_dir():
                 raise UserError(f"{self.folder} is a file. Give a folder to write to.")
-            if any(_is_content(entry.name) for entry in self.folder.iterdir()):
+            names = [entry.name for entry in self.folder.iterdir()]
+            if any(map(_is_content, names)) and SETTINGS not in names:  # another task may have just written it
                 raise UserError(f"{self.folder} already holds other files. Choose a new or empty folder.")
-        before = _flatten(stored_settings(self.folder, self.kind) or self.settings)
-        now = _flatten(self.settings)
-        differences = [
-            f"{name} is {json.dumps(before[name])} there and {json.dumps(value)} here"
-            for name, value in now.items()
-            if name in before and before[name] != value and name not in self.may_change
-        ]
-        if differences:
+        if differences := self._differences(stored_settings(self.folder, self.kind) or {}):
             raise UserError(
                 f"{self.folder} was made with other settings: {'; '.join(differences)}. "
                 "Use the same settings, or another folder."
@@ -65,17 +60,48 @@ class Output:
         self.check()
         with lease.hold(self.folder) as held:
             self.check()  # another job may have finished here while this one waited
-            remove_partials(self.folder)
-            Stored(kind=self.kind, settings=self.settings).to_file(self.folder / SETTINGS)
+            remove_partials(self.folder, spare=lambda name: name.startswith(f"{SAMPLES}/"))
+            self._record()
             yield held
+
+    def join(self) -> "Share":
+        """For the tasks of a job array, which write different pieces and so need no lease until the manifest."""
+        self.check()
+        if not self.is_recorded():
+            self._record()
+        return Share(self)
+
+    def is_recorded(self) -> bool:
+        file = self.folder / SETTINGS
+        return file.is_file() and not self._differences(Stored.from_file(file, self.kind).settings)
+
+    def _record(self) -> None:
+        Stored(kind=self.kind, settings=self.settings).to_file(self.folder / SETTINGS)
+
+    def _differences(self, stored: dict[str, Any]) -> list[str]:
+        before = flatten(stored)
+        return [
+            f"{name} is {json.dumps(before[name])} there and {json.dumps(value)} here"
+            for name, value in flatten(self.settings).items()
+            if name in before and before[name] != value and name not in self.may_change
+        ]
+
+
+@dataclass(frozen=True)
+class Share:
+    output: Output
+
+    def check(self) -> None:
+        if not self.output.is_recorded():
+            raise Fault(f"A job with other settings has taken over {self.output.folder}, so this one stops.")
 
 
 def _is_content(name: str) -> bool:
     return not name.startswith((lease.PREFIX, PARTIAL)) and name not in (".DS_Store", "lost+found")
 
 
-def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in settings.items():
-        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
     return flat

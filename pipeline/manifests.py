@@ -3,19 +3,18 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
 from infra.background import ahead
 from infra.errors import UserError
-from infra.storage import sha256_of, write_json
+from infra.storage.files import Location, sha256_of, write_json
 from infra.telemetry.terminal import progress
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-Kind = Literal["latents", "samples", "run", "checkpoint"]
+Kind = Literal["latents", "samples", "run", "checkpoint", "sweep"]
 
 
 class FileRecord(BaseModel, frozen=True):
@@ -30,14 +29,17 @@ class FileRecord(BaseModel, frozen=True):
     """Unreadable images that were left out."""
 
     @classmethod
-    def of(cls, folder: Path, name: str, **details: Any) -> Self:
-        return cls(name=name, size=(folder / name).stat().st_size, sha256=sha256_of(folder / name), **details)
+    def of(cls, name: str, content: Location, **details: Any) -> Self:
+        """Give the local file before it is uploaded, where there is one."""
+        return cls(name=name, size=content.stat().st_size, sha256=sha256_of(content), **details)
 
-    def damage(self, folder: Path, *, checksum: bool) -> str | None:
+    def damage(self, folder: Location, *, checksum: bool) -> str | None:
         file = folder / self.name
-        if not file.exists():
+        try:
+            size = file.stat().st_size
+        except FileNotFoundError:
             return "is missing"
-        if (size := file.stat().st_size) != self.size:
+        if size != self.size:
             return f"has {size:,} bytes where the manifest says {self.size:,}"
         return "does not match its checksum" if checksum and sha256_of(file) != self.sha256 else None
 
@@ -50,7 +52,7 @@ class Stored(BaseModel, frozen=True):
     settings: dict[str, Any]
 
     @classmethod
-    def from_file(cls, file: Path, kind: Kind) -> Self:
+    def from_file(cls, file: Location, kind: Kind) -> Self:
         try:
             content = json.loads(file.read_bytes())
             if content["format_version"] > FORMAT_VERSION:
@@ -61,18 +63,18 @@ class Stored(BaseModel, frozen=True):
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{file} is damaged, or was not written by dit-suite. Restore it from a copy.") from None
 
-    def to_file(self, file: Path) -> None:
+    def to_file(self, file: Location) -> None:
         write_json(file, {"format_version": self.format_version} | self.model_dump(mode="json", exclude_defaults=True))
 
 
 class Manifest(Stored, frozen=True):
     files: list[FileRecord]
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Location) -> None:
         self.to_file(folder / MANIFEST)
 
 
-def verify(folder: Path, files: Iterable[FileRecord], remedy: str, *, checksum: bool, show: bool = False) -> None:
+def verify(folder: Location, files: Iterable[FileRecord], remedy: str, *, checksum: bool, show: bool = False) -> None:
     records = list(files)
     findings = ahead(lambda record: record.damage(folder, checksum=checksum), records, threads=8, depth=16)
     with progress("Checking files", len(records), show=show) as advance:

@@ -4,6 +4,7 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 from pathlib import Path
 
@@ -34,12 +35,16 @@ def _own_site_file(tmp_path_factory):
     file = tmp_path_factory.mktemp("site") / "site.yaml"
     file.touch()
     os.environ["DIT_SITE"] = str(file)
+    from huggingface_hub.constants import HF_HOME
+
+    os.environ["HF_HOME"] = HF_HOME  # downloads stay where they are
+    os.environ["XDG_CACHE_HOME"] = str(file.parent / "cache")
 
 
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pipeline.scoring.statistics.CACHE", tmp_path / "cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     torch.manual_seed(0)
 
 

@@ -2,7 +2,6 @@ import io
 import json
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +13,8 @@ from safetensors.torch import load_file
 
 from dit.models.config import DiTConfig
 from dit.models.dit import DiT
+from infra.launch.processes import run_ranks
+from infra.launch.rank import Rank
 from pipeline.cli.main import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -76,11 +77,9 @@ def started(*arguments, **flags):
             process.kill()
 
 
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.001)
+def launch(work, count):
+    """`work(rank)` on each of `count` ranks. A lone one runs in this process."""
+    return [work(Rank())] if count == 1 else run_ranks(work, [Rank(i, count, i, count) for i in range(count)])
 
 
 def relative_error(actual, expected):

@@ -12,10 +12,9 @@ from dit.models.vae import VAE
 from dit.randomness import RowRandom
 from infra.engine.memory import state_bytes
 from infra.engine.optimizer import AdamW
-from infra.launch.local import launch
 from pipeline.stages.sample import prepare_for_sampling
 from tests.infra.engines import Problem
-from tests.support import joined, losses, picture, random_model, read_shards, relative_error
+from tests.support import joined, launch, losses, picture, random_model, read_shards, relative_error
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dit.errors import WeightsError
-from dit.weights.loading import read_tensors
-from dit.weights.native import sha256_of
+from dit.weights.loading import read_tensors, sha256_of
 
 URL = "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
 SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"

@@ -79,6 +79,21 @@ class DiTConfig(BaseModel):
         return (self.depth * block + embeddings + head) / 1e9
 
     @property
+    def parameters(self) -> int:
+        d, patch_values = self.width, self.patch**2 * LATENT_CHANNELS
+        linear, norm = d * d + d, 2 * d
+        block = 4 * linear + 2 * MLP_RATIO * d * d + (MLP_RATIO + 1) * d
+        block += {
+            "adaln-zero": 6 * linear,
+            "adaln": 4 * linear,
+            "cross-attention": 4 * linear + 3 * norm,
+            "in-context": 2 * norm,
+        }[self.conditioning]
+        embeddings = (patch_values + 1) * d + (TIME_FEATURES + 1) * d + linear + (self.classes + 1) * d
+        head = 2 * patch_values * (d + 1) + (2 * linear if self.conditioning.startswith("adaln") else norm)
+        return self.depth * block + embeddings + head
+
+    @property
     def activations(self) -> int:
         """An upper bound on the values that one example keeps for the backward pass."""
         per_token = 22 + (5 if self.conditioning == "cross-attention" else 0) + (3 if self.dropout else 0)

@@ -1,6 +1,6 @@
 """One door for every weight format."""
 
-import json
+import hashlib
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from dit.errors import WeightsError
 from dit.models.dit import DiT
 from dit.weights import authors
-from dit.weights.native import FORMAT_VERSION, METADATA_KEY, Description, weights_file
+from dit.weights.native import METADATA_KEY, Description, check_choice, damaged, describe, weights_file
 
 
 class Weights(NamedTuple):
@@ -21,11 +21,14 @@ class Weights(NamedTuple):
 
 
 def load_weights(path: Path, *, step: int | None = None, ema: bool = True, heads: int | None = None) -> Weights:
-    file, sha256 = weights_file(path, step, ema)
+    file, recorded = weights_file(path, step, ema)
+    sha256 = sha256_of(file)
+    if recorded not in (None, sha256):
+        raise damaged(file)
     tensors, metadata = read_tensors(file)
     try:
         if METADATA_KEY in metadata:
-            description = _describe(file, json.loads(metadata[METADATA_KEY]))
+            description = describe(file, metadata)
         else:
             description, tensors = _from_authors(tensors, ema, heads)
         model = DiT.from_weights(description.model, tensors)
@@ -33,11 +36,13 @@ def load_weights(path: Path, *, step: int | None = None, ema: bool = True, heads
         raise WeightsError(
             f"{file} is not a DiT in our format or its authors': missing or misshapen {error}"
         ) from error
-    if not ema and description.kind == "ema":
-        raise WeightsError(f"{file} holds only EMA weights, not the raw ones.")
-    if step is not None and step != description.step:
-        raise WeightsError(f"{path} is not of step {step}. To pick a step, give the run's folder.")
+    check_choice(path, description, step, ema)
     return Weights(model.eval(), description, file, sha256)
+
+
+def sha256_of(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def read_tensors(file: Path) -> tuple[dict, dict[str, str]]:
@@ -49,12 +54,6 @@ def read_tensors(file: Path) -> tuple[dict, dict[str, str]]:
             return {name: stored.get_tensor(name) for name in stored.offset_keys()}, stored.metadata() or {}
     except SafetensorError as error:
         raise WeightsError(f"{file} is not a whole safetensors file ({error}). Copy it again.") from error
-
-
-def _describe(file: Path, stored: dict) -> Description:
-    if stored["format_version"] > FORMAT_VERSION:
-        raise WeightsError(f"{file} was written by a newer dit-suite. Upgrade to read it.")
-    return Description(**stored)
 
 
 def _from_authors(content: dict, ema: bool, heads: int | None) -> tuple[Description, dict[str, Tensor]]:

@@ -3,10 +3,9 @@
 Each file carries its `Description`, so it still loads when it is copied away from its run.
 """
 
-import hashlib
 import json
-from pathlib import Path
-from typing import Literal
+from collections.abc import Iterator
+from typing import BinaryIO, Literal, Protocol, Self, TypeVar
 
 from pydantic import BaseModel
 
@@ -17,6 +16,24 @@ FORMAT_VERSION = 1
 METADATA_KEY = "dit-suite"
 DEFAULT_VAE = "stabilityai/sd-vae-ft-ema"
 LATENT_SCALE = 0.18215
+_LONGEST_HEADER = 100_000_000  # the limit of safetensors
+
+
+class PathLike(Protocol):
+    """A `pathlib.Path`, or its like on an object store."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def parent(self) -> Self: ...
+    def __truediv__(self, name: str, /) -> Self: ...
+    def exists(self) -> bool: ...
+    def is_file(self) -> bool: ...
+    def glob(self, pattern: str, /) -> Iterator[Self]: ...
+    def read_bytes(self) -> bytes: ...
+
+
+Place = TypeVar("Place", bound=PathLike)
 
 
 class Latents(BaseModel, frozen=True):
@@ -36,23 +53,50 @@ class Description(BaseModel, frozen=True):
     latents: Latents = Latents()
 
 
-def checkpoint_folder(run: Path, step: int) -> Path:
+def describe(file: PathLike, metadata: dict[str, str]) -> Description:
+    stored = json.loads(metadata[METADATA_KEY])
+    if stored["format_version"] > FORMAT_VERSION:
+        raise WeightsError(f"{file} was written by a newer dit-suite. Upgrade to read it.")
+    return Description(**stored)
+
+
+def read_metadata(file: PathLike, stream: BinaryIO) -> dict[str, str]:
+    """From the head of a safetensors file. The library reads only local files."""
+    try:
+        length = int.from_bytes(stream.read(8), "little")
+        return json.loads(stream.read(min(length, _LONGEST_HEADER)))["__metadata__"]
+    except (ValueError, KeyError):
+        raise damaged(file) from None
+
+
+def damaged(file: PathLike) -> WeightsError:
+    return WeightsError(f"{file} is missing or does not match its checksum. Restore it, or pick another step.")
+
+
+def check_choice(path: PathLike, description: Description, step: int | None, ema: bool) -> None:
+    if not ema and description.kind == "ema":
+        raise WeightsError(f"{path} holds only EMA weights, not the raw ones.")
+    if step is not None and step != description.step:
+        raise WeightsError(f"{path} is not of step {step}. To pick a step, give the run's folder.")
+
+
+def checkpoint_folder(run: Place, step: int) -> Place:
     return run / "checkpoints" / f"step-{step:08d}"
 
 
-def checkpoints(run: Path) -> dict[int, Path]:
+def checkpoints(run: Place) -> dict[int, Place]:
     """The complete checkpoints by step, oldest first. The manifest is written last, so it marks them."""
     folders = (manifest.parent for manifest in run.glob("checkpoints/step-*/manifest.json"))
     steps = {folder.name.removeprefix("step-"): folder for folder in folders}
     return dict(sorted((int(step), folder) for step, folder in steps.items() if step.isdecimal()))
 
 
-def weights_file(path: Path, step: int | None, ema: bool) -> tuple[Path, str]:
-    """The file that a run, checkpoint or file name stands for, and its SHA-256, checked where a manifest has it."""
+def weights_file(path: Place, step: int | None, ema: bool) -> tuple[Place, str | None]:
+    """The file that a run, checkpoint or file name stands for, and the SHA-256 that its manifest, if any, records."""
     if not path.exists():
         raise WeightsError(f"{path} does not exist. Give a run, one of its checkpoints or a weights file.")
     if path.is_file():
-        return path, sha256_of(path)
+        return path, None
     folder = path if (path / "ema.safetensors").exists() else _pick_checkpoint(path, step)
     file = folder / ("ema.safetensors" if ema else "raw.safetensors")
     try:
@@ -63,12 +107,12 @@ def weights_file(path: Path, step: int | None, ema: bool) -> tuple[Path, str]:
         raise WeightsError(f"{folder} has no readable manifest, so it is incomplete. Pick another step.") from None
     if file.name not in recorded:
         raise WeightsError(f"{folder} is a snapshot, which keeps only the EMA weights. Ask for those, or a later step.")
-    if not file.exists() or sha256_of(file) != recorded[file.name]:
-        raise WeightsError(f"{file} is missing or does not match its checksum. Restore it, or pick another step.")
+    if not file.is_file():
+        raise damaged(file)
     return file, recorded[file.name]
 
 
-def _pick_checkpoint(run: Path, step: int | None) -> Path:
+def _pick_checkpoint(run: Place, step: int | None) -> Place:
     found = checkpoints(run)
     if not found:
         hint = f"The run is {run / 'run'}." if checkpoints(run / "run") else "Give the folder that `dit train` wrote."
@@ -76,8 +120,3 @@ def _pick_checkpoint(run: Path, step: int | None) -> Path:
     if step is not None and step not in found:
         raise WeightsError(f"{run} has no checkpoint of step {step}. It has {', '.join(map(str, found))}.")
     return found[max(found) if step is None else step]
-
-
-def sha256_of(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

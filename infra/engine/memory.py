@@ -2,6 +2,8 @@
 
 import torch
 
+from infra.devices import Hardware
+
 _CPU_ACTIVATION_BYTES = 2 * 2**30  # a larger micro-batch is no faster on a CPU
 _USABLE_SHARE = 0.85  # the rest is for the CUDA context, NCCL and fragmentation
 
@@ -13,11 +15,11 @@ def state_bytes(parameters: int, ranks: int, zero: int, dtype: torch.dtype) -> f
     return parameters * (sharded + working + (4 if zero == 1 else 0))
 
 
-def activation_budget(device: torch.device, state: float) -> float:
+def activation_budget(hardware: Hardware, state: float) -> float:
     """It rests on the device's size and not on what is free, so a restart chooses the same micro-batch."""
-    if device.type == "cpu":
+    if hardware.memory_bytes is None:
         return _CPU_ACTIVATION_BYTES
-    return _USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory - state
+    return _USABLE_SHARE * hardware.memory_bytes - state
 
 
 def fitting_micro_batch(rank_batch: int, example_bytes: int, budget: float) -> int:

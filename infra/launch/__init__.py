@@ -1,1 +1,1 @@
-"""Starting ranks, and telling each who it is."""
+"""Running jobs: on this machine, under Slurm or on Ray. A job is one gang of ranks, or independent pieces."""

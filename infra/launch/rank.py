@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -24,8 +25,11 @@ class Rank:
     count: int = 1
     local_index: int = 0
     local_count: int = 1
-    rendezvous: str | None = None
-    """Where the ranks meet, as a torch.distributed URL. A lone rank needs none."""
+    """The ranks that share this machine's cores."""
+    rendezvous: Path | tuple[str, int] | None = None
+    """Where the ranks meet: a file, or the host and port of a TCPStore. A lone rank needs none."""
+    gpu: int | None = None
+    """Its number among the visible ones, where that is not `local_index`."""
 
     @property
     def is_leader(self) -> bool:
@@ -37,7 +41,7 @@ class Rank:
         if not gpus:
             return torch.device("cpu")
         # A scheduler may show each rank only its own GPU, which is then number 0 for all of them.
-        return torch.device("cuda", self.local_index if gpus > 1 else 0)
+        return torch.device("cuda", (self.local_index if self.gpu is None else self.gpu) if gpus > 1 else 0)
 
     @property
     def cores(self) -> int:
@@ -65,8 +69,7 @@ class Rank:
             gpu = self.device if self.device.type == "cuda" else None
             dist.init_process_group(
                 "nccl" if gpu else "gloo",
-                init_method=self.rendezvous,
-                store=None if self.rendezvous else dist.HashStore(),
+                store=self._store(),
                 rank=self.index,
                 world_size=self.count,
                 timeout=COLLECTIVE_TIMEOUT,
@@ -75,3 +78,8 @@ class Rank:
             atexit.register(dist.destroy_process_group)
         yield
         dist.barrier()
+
+    def _store(self) -> dist.Store:
+        if isinstance(self.rendezvous, tuple):
+            return dist.TCPStore(*self.rendezvous, timeout=COLLECTIVE_TIMEOUT)
+        return dist.FileStore(str(self.rendezvous), self.count) if self.rendezvous else dist.HashStore()

@@ -2,18 +2,20 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from infra.telemetry import gauges
+
 LOG_LINE_SECONDS = 30
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(f"{message}\n", end="", file=sys.stderr, flush=True)  # one write, so that two jobs' lines stay whole
 
 
 def duration(seconds: float) -> str:
@@ -28,12 +30,14 @@ def progress(label: str, total: int, *, show: bool = True) -> Iterator[Callable[
     as_bar = show and console.is_terminal
     start = last_line = time.monotonic()
     done = 0.0
+    gauges.note_progress(done, total)
     with Progress(*columns, console=console, transient=True, disable=not as_bar, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=total)
 
         def advance(items: float) -> None:
             nonlocal done, last_line
             done += items
+            gauges.note_progress(done, total)
             bar.update(task, completed=done)
             if show and not as_bar and done and (now := time.monotonic()) - last_line > LOG_LINE_SECONDS:
                 last_line = now
@@ -43,3 +47,10 @@ def progress(label: str, total: int, *, show: bool = True) -> Iterator[Callable[
     if show:
         seconds = time.monotonic() - start
         say(f"{label}: {total:,} in {duration(seconds)}, {total / seconds:,.1f} a second")
+
+
+def table(rows: Sequence[Sequence[str]], align: str) -> str:
+    """`align` has a < or a > for each column. A control character in a cell is shown, and not obeyed."""
+    cells = [["".join(c if c.isprintable() else repr(c)[1:-1] for c in cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map("{:{}{}}".format, row, align, widths)).rstrip() for row in cells)

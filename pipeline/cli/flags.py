@@ -49,8 +49,7 @@ def _bare(annotation: Any) -> Any:
     if get_origin(annotation) is Annotated:
         return _bare(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
-        (kind,) = (option for option in get_args(annotation) if option is not NoneType)
-        return _bare(kind)
+        return _bare(next(option for option in get_args(annotation) if option is not NoneType))
     return annotation
 
 

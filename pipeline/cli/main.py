@@ -6,14 +6,21 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from dit.errors import WeightsError
-from infra.errors import Fault, UserError
+from infra.errors import Stopped, UserError, exit_status, explain, is_expected
+from infra.launch import stop
+from infra.launch.slurm.script import resume_if_requeued
 from infra.telemetry.terminal import say
-from pipeline.cli.commands import COMMANDS
+from pipeline.cli.base import Command
 from pipeline.cli.flags import parse
+from pipeline.cli.results import Report, Status
+from pipeline.cli.stages import Encode, Fid, Sample, Train
+from pipeline.cli.studies import Run, Sweep
 from pipeline.settings.site import load_site
 
-USER_ERROR, FAULT, INTERRUPTED = 2, 1, 130
+COMMANDS: dict[str, type[Command]] = {
+    command.__name__.lower(): command for command in (Run, Encode, Train, Sample, Fid, Sweep, Status, Report)
+}
+INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,24 +30,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     # Huge pages spare a CPU the page faults of large activations. PyTorch reads this once, so before its import.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    try:
-        if verb not in COMMANDS:
-            raise UserError(f"There is no command `{verb}`. Use one of {', '.join(COMMANDS)}.")
-        parse(COMMANDS[verb], f"dit {verb}", rest).run(load_site())
-    except (UserError, WeightsError) as error:
-        return _fail(str(error), USER_ERROR)
-    except (PermissionError, NotADirectoryError) as error:
-        return _fail(f"{error.filename}: {error.strerror}. Choose another path.", USER_ERROR)
-    except (Fault, OSError) as error:
-        return _fail(str(error), FAULT)
-    except KeyboardInterrupt:
-        return _fail("Interrupted. The same command goes on from what was saved.", INTERRUPTED)
+    resume_if_requeued(sys.argv[1:])
+    with stop.listening():
+        try:
+            if verb not in COMMANDS:
+                raise UserError(f"There is no command `{verb}`. Use one of {', '.join(COMMANDS)}.")
+            parse(COMMANDS[verb], f"dit {verb}", rest).run(load_site())
+        except (KeyboardInterrupt, Stopped) as error:
+            say(str(error) or "Interrupted. The same command goes on from what was saved.")
+            return INTERRUPTED if stop.was_interrupted() else exit_status(error)
+        except Exception as error:
+            if not is_expected(error):
+                raise
+            say(f"error: {explain(error)}")
+            return exit_status(error)
     return 0
-
-
-def _fail(message: str, status: int) -> int:
-    say(f"error: {message}")
-    return status
 
 
 def _overview() -> str:

@@ -3,14 +3,11 @@
 import json
 from typing import Any
 
-from infra.telemetry.terminal import say
+from infra.telemetry.terminal import say, table
+from pipeline.results.scores import title
 
-_TITLES = {"fid": "FID", "sfid": "sFID", "inception_score": "Inception Score"}
 
-
-def show_scores(record: dict[str, Any] | None, as_json: bool) -> None:
-    if record is None:
-        return
+def show_scores(record: dict[str, Any], as_json: bool) -> None:
     print(json.dumps(record) if as_json else _table(record), flush=True)
     for warning in record["warnings"]:
         say(f"Warning: {warning}")
@@ -18,9 +15,7 @@ def show_scores(record: dict[str, Any] | None, as_json: bool) -> None:
 
 def _table(record: dict[str, Any]) -> str:
     samples, reference = record["samples"], record["reference"]
-    rows = [
-        (_title(key, samples["count"]), f"{value:.4f}") for key, value in record.items() if isinstance(value, float)
-    ]
+    rows = [(title(key, samples["count"]), f"{value:.4f}") for key, value in record.items() if isinstance(value, float)]
     stored = "its stored statistics, and " if reference["statistics"] == "stored" else ""
     rows += [
         ("features", record["features"]["name"]),
@@ -41,11 +36,4 @@ def _table(record: dict[str, Any]) -> str:
             ("decoder", settings["decoder"]),
             ("protocol", settings["protocol"] or "none of the paper's"),
         ]
-    width = max(len(title) for title, _ in rows)
-    return "\n".join(f"{title:<{width}}  {value}" for title, value in rows)
-
-
-def _title(key: str, count: int) -> str:
-    if key != "fid":
-        return _TITLES.get(key, key)
-    return f"FID-{count // 1000}K" if count % 1000 == 0 else f"FID-{count}"
+    return table(rows, "<<")

@@ -3,7 +3,7 @@
 import zipfile
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -14,19 +14,23 @@ from dit.randomness import RowRandom
 from infra.background import ahead
 from infra.devices import cpu_cores
 from infra.errors import UserError
+from infra.storage.files import Location
 from pipeline.folders import SETTINGS
 from pipeline.manifests import MANIFEST, fingerprint, verify
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.images import PREVIEW, read_images
 from pipeline.sources.folders import open_source
 from pipeline.sources.pixels import Unreadable, centre_crop
+from pipeline.sources.source import Source
 
 _STORED_STATISTICS = {"pooled": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}
 
 
 @dataclass(frozen=True)
 class ImageSet:
-    location: Path
+    """It pickles, so a set is listed once, and not again by the rank that scores it."""
+
+    location: Location
     count: int
     size: int | None
     identity: str
@@ -37,11 +41,15 @@ class ImageSet:
     """How they were sampled, where that is known."""
     statistics: dict[str, Gaussian] = field(default_factory=dict)
     """Of the 2015 Inception over a whole data set, as ADM's reference files hold them."""
-    check: Callable[[int], None] = lambda count: None
-    """Refuses, before any long work, a set whose first `count` images will not all open."""
+    unreadable: Callable[[int], str] | None = None
+
+    def check(self, count: int) -> None:
+        """Refuse, before any long work, a set whose first `count` images will not all open."""
+        if self.unreadable and (unreadable := self.unreadable(count)):
+            raise _refusal(unreadable)
 
 
-def open_image_set(location: Path, crop: int | None, leave_out: Collection[str] = ()) -> ImageSet:
+def open_image_set(location: Location, crop: int | None, leave_out: Collection[str] = ()) -> ImageSet:
     """`crop` and `leave_out` apply to image sources. Without a crop, their images must be squares of one size."""
     if location.is_file():
         return _from_npz(location)
@@ -50,20 +58,20 @@ def open_image_set(location: Path, crop: int | None, leave_out: Collection[str] 
     return _from_source(location, crop, leave_out)
 
 
-def _from_shards(folder: Path) -> ImageSet:
+def _from_shards(folder: Location) -> ImageSet:
     manifest = ShardManifest.read(folder, "samples")
     if strays := {file.name for file in folder.glob("[!.]*.tar")} - {shard.name for shard in manifest.shards}:
         raise UserError(f"{folder / min(strays)} is not in the manifest, so it is of other samples. Move it away.")
     verify(folder, manifest.shards, manifest.remedy, checksum=True)
-    identity = fingerprint([shard.sha256 for shard in manifest.shards])
-
-    def images() -> Iterator[np.ndarray]:
-        return (pixels for pixels, _ in read_images(folder, manifest))
-
-    return ImageSet(folder, manifest.count, manifest.settings["size"], identity, images, manifest.settings)
+    images = partial(_shard_images, folder, manifest)
+    return ImageSet(folder, manifest.count, manifest.settings["size"], manifest.identity, images, manifest.settings)
 
 
-def _from_source(location: Path, crop: int | None, leave_out: Collection[str]) -> ImageSet:
+def _shard_images(folder: Location, manifest: ShardManifest) -> Iterator[np.ndarray]:
+    return (pixels for pixels, _ in read_images(folder, manifest))
+
+
+def _from_source(location: Location, crop: int | None, leave_out: Collection[str]) -> ImageSet:
     source = open_source(location, labelled=False)
     for preview in (location / entry.name for entry in source.entries if entry.name.endswith(f"/{PREVIEW}")):
         if preview.with_name(MANIFEST).exists():
@@ -71,69 +79,71 @@ def _from_source(location: Path, crop: int | None, leave_out: Collection[str]) -
     # Folders come sorted by class. That would lower the Inception Score, and bias any subset.
     order = RowRandom.of(torch.arange(len(source.entries)), "scoring order").keys.argsort().tolist()
     order = [index for index in order if source.entries[index].name not in leave_out]
-
-    def check(count: int) -> None:
-        if unreadable := source.unreadable(order[:count]):
-            raise _refusal(unreadable)
-
-    def read(index: int, size: int | None) -> np.ndarray:
-        try:
-            with source.open(index) as image:
-                size = size or image.width
-                if not crop and image.size != (size, size):
-                    raise UserError(
-                        f"{location / source.entries[index].name} is {image.width} x {image.height}, but samples must "
-                        "be squares of one size. Give --size to crop them all as training images are cropped."
-                    )
-                return centre_crop(image, size)
-        except Unreadable as error:
-            raise _refusal(str(error)) from None
-
-    size = len(read(order[0], crop))
-
-    def images() -> Iterator[np.ndarray]:
-        return ahead(lambda index: read(index, size), order, threads=min(cpu_cores(), 16), depth=256)
-
+    size = len(_read(source, location, crop, order[0], crop))
     identity = fingerprint(source.location, source.entries, size, sorted(leave_out))
-    return ImageSet(location, len(order), size, identity, images, check=check)
+    images = partial(_source_images, partial(_read, source, location, crop, size=size), order)
+    return ImageSet(location, len(order), size, identity, images, unreadable=partial(_unreadable, source, order))
+
+
+def _unreadable(source: Source, order: list[int], count: int) -> str:
+    return source.unreadable(order[:count])
+
+
+def _source_images(read: Callable[[int], np.ndarray], order: list[int]) -> Iterator[np.ndarray]:
+    return ahead(read, order, threads=min(cpu_cores(), 16), depth=256)
+
+
+def _read(source: Source, location: Location, crop: int | None, index: int, size: int | None) -> np.ndarray:
+    try:
+        with source.open(index) as image:
+            size = size or image.width
+            if not crop and image.size != (size, size):
+                raise UserError(
+                    f"{location / source.entries[index].name} is {image.width} x {image.height}, but samples must "
+                    "be squares of one size. Give --size to crop them all as training images are cropped."
+                )
+            return centre_crop(image, size)
+    except Unreadable as error:
+        raise _refusal(str(error)) from None
 
 
 def _refusal(unreadable: str) -> UserError:
     return UserError(f"Cannot read {unreadable}. Replace or remove what is broken.")
 
 
-def _from_npz(file: Path) -> ImageSet:
+def _from_npz(file: Location) -> ImageSet:
     try:
-        with zipfile.ZipFile(file) as archive, np.load(file) as arrays:
+        with file.open("rb") as content, zipfile.ZipFile(content) as archive:
+            members = {name.removesuffix(".npy") for name in archive.namelist()}
             identity = fingerprint([(member.filename, member.CRC, member.file_size) for member in archive.infolist()])
             statistics = {
-                name: Gaussian(*(torch.from_numpy(arrays[key]).double() for key in keys))
+                name: Gaussian(*(torch.from_numpy(np.load(archive.open(f"{key}.npy"))).double() for key in keys))
                 for name, keys in _STORED_STATISTICS.items()
-                if set(keys) <= set(arrays.files)
+                if set(keys) <= members
             }
             count, size = 0, None
-            if "arr_0" in arrays.files:
+            if "arr_0" in members:
                 with archive.open("arr_0.npy") as stream:
                     count, size = _read_header(stream, file)
             elif not statistics:
                 raise UserError(f"{file} has neither images, `arr_0`, nor statistics, `mu` and `sigma`.")
     except (zipfile.BadZipFile, ValueError, EOFError):
         raise UserError(f"{file} is not a whole .npz file. Give one, sample shards or a folder of images.") from None
-
-    def images() -> Iterator[np.ndarray]:
-        """Streamed: 50,000 images at 256 px are 10 GB."""
-        try:
-            with zipfile.ZipFile(file) as archive, archive.open("arr_0.npy") as stream:
-                count, size = _read_header(stream, file)
-                for _ in range(count):
-                    yield np.frombuffer(stream.read(size * size * 3), np.uint8).reshape(size, size, 3)
-        except (zipfile.BadZipFile, ValueError) as error:
-            raise UserError(f"{file} is damaged ({error}). Copy it again.") from None
-
-    return ImageSet(file, count, size, identity, images, statistics=statistics)
+    return ImageSet(file, count, size, identity, partial(_npz_images, file), statistics=statistics)
 
 
-def _read_header(stream: IO[bytes], file: Path) -> tuple[int, int]:
+def _npz_images(file: Location) -> Iterator[np.ndarray]:
+    """Streamed: 50,000 images at 256 px are 10 GB."""
+    try:
+        with file.open("rb") as content, zipfile.ZipFile(content) as archive, archive.open("arr_0.npy") as stream:
+            count, size = _read_header(stream, file)
+            for _ in range(count):
+                yield np.frombuffer(stream.read(size * size * 3), np.uint8).reshape(size, size, 3)
+    except (zipfile.BadZipFile, ValueError) as error:
+        raise UserError(f"{file} is damaged ({error}). Copy it again.") from None
+
+
+def _read_header(stream: IO[bytes], file: Location) -> tuple[int, int]:
     np.lib.format.read_magic(stream)
     shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
     if dtype != np.uint8 or len(shape) != 4 or shape[1:] != (shape[1], shape[1], 3) or fortran_order:

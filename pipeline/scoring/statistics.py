@@ -1,6 +1,5 @@
 """One pass of a network over a set of images, and the cache that spares a reference a second one."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,15 +15,15 @@ from torch import Tensor, nn
 
 from dit.metrics.frechet import Gaussian, Moments
 from infra.background import ahead
-from infra.devices import cpu_cores, default_device, exact_float32
+from infra.devices import cpu_cores, exact_float32
 from infra.errors import Fault
-from infra.storage import atomic
+from infra.storage.files import write_bytes
 from infra.telemetry.terminal import progress, say
 from pipeline.manifests import FORMAT_VERSION, fingerprint
 from pipeline.scoring.image_sets import ImageSet
 from pipeline.scoring.networks import Network
+from pipeline.settings.site import cache_folder
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dit-suite"
 REFERENCE_POINTS = 10_000
 """How many reference images precision and recall use, as in ADM's reference files."""
 _FITTED = ("pooled", "spatial")
@@ -40,8 +39,8 @@ class Statistics:
 
 
 class Extractor:
-    def __init__(self, network: Network, batch: int | None) -> None:
-        self.network, self.device = network, default_device()
+    def __init__(self, network: Network, batch: int | None, device: torch.device) -> None:
+        self.network, self.device = network, device
         self.batch = batch or (128 if self.device.type == "cuda" else 8)
 
     @cached_property
@@ -53,7 +52,7 @@ class Extractor:
 
     def of_reference(self, reference: ImageSet, count: int) -> Statistics:
         key = fingerprint(FORMAT_VERSION, reference.identity, count, self.network.sha256)
-        cache = CACHE / f"{key}.safetensors"
+        cache = cache_folder() / f"{key}.safetensors"
         try:
             stored = load_file(cache)
         except (FileNotFoundError, SafetensorError):
@@ -102,7 +101,6 @@ def _store(cache: Path, statistics: Statistics) -> None:
     for name, (mean, covariance) in statistics.gaussians.items():
         tensors |= {f"{name}.mean": mean, f"{name}.covariance": covariance}
     try:
-        with atomic(cache) as partial:
-            partial.write_bytes(save(tensors))
+        write_bytes(cache, save(tensors))
     except Fault as fault:  # hours of work must still end in a score
         say(f"The reference's statistics are not cached. {fault}")

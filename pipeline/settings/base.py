@@ -5,9 +5,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    field_validator,
+)
 
 from infra.errors import UserError
+from infra.storage.files import Location, locate
 
 Model = TypeVar("Model", bound=BaseModel)
 _OTHER_TOOLS_NAMES = {"batch_size": "global_batch", "lr": "learning_rate", "epochs": "steps", "image_size": "size"}
@@ -35,7 +44,17 @@ def _local_path(value: Any) -> Any:
     return Path(value).expanduser() if isinstance(value, str | Path) else value
 
 
+def _location(value: Any) -> Location:
+    if isinstance(value, Location):
+        return value
+    if not isinstance(value, str):
+        raise ValueError("it should be a path. Put it in quotes")
+    return locate(value)
+
+
 LocalPath = Annotated[Path, BeforeValidator(_local_path)]
+AnyPath = Annotated[Location, PlainValidator(_location), PlainSerializer(str)]
+"""On this machine, or under s3://."""
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,16 @@
 """The site file, written once for each cluster: where things are, and defaults that suit its machines."""
 
 import os
+import re
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, StrictBool, field_validator
 
-from pipeline.settings.base import LocalPath, Settings, validate
+from infra.launch.placement import LauncherName
+from infra.launch.slurm.queue import seconds
+from infra.storage.files import Location
+from pipeline.settings.base import AnyPath, LocalPath, Settings, validate
 from pipeline.settings.stages import EncodeSettings, SampleSettings, TrainSettings
 from pipeline.settings.yaml_file import read_yaml
 
@@ -14,22 +19,70 @@ EMBEDDED_SIZE = 32
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test"}
 
 
+class SlurmSettings(Settings, coerce_numbers_to_str=True):
+    partition: str | None = None
+    """Default: the cluster's."""
+    account: str | None = None
+    qos: str | None = None
+    time_limit: str | None = None
+    """As sbatch's --time. A job that needs longer is requeued. Default: a day, or the partition's limit if lower."""
+    options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], StrictBool | str] = {}  # noqa: RUF012
+    """Other options of sbatch, by name, such as {constraint: h100, exclusive: true}."""
+    logs: LocalPath | None = None
+    """For logs and frozen code, on every node. Default: slurm/ in the runs folder, or here if that is on S3."""
+
+    @field_validator("time_limit")
+    @classmethod
+    def _is_duration(cls, limit: str | None) -> str | None:
+        if limit is not None and not seconds(limit):
+            raise ValueError("it should be minutes, HOURS:MINUTES:SECONDS or DAYS-HOURS")
+        if limit and re.fullmatch(r"\d+:\d+", limit):
+            raise ValueError(f"Slurm would read that as minutes and seconds. For hours, write {limit}:00")
+        return limit
+
+    def for_sbatch(self) -> dict[str, str | bool]:
+        named = {"partition": self.partition, "account": self.account, "qos": self.qos, "time": self.time_limit}
+        return {name.replace("_", "-"): value for name, value in (named | self.options).items() if value}
+
+
+class PrometheusSettings(Settings):
+    enabled: bool = True
+    targets: LocalPath = Field(default_factory=lambda: cache_folder() / "targets")
+    """The folder in which jobs announce themselves."""
+    address: str = "127.0.0.1"
+    """What ranks listen on. A Prometheus on another machine needs 0.0.0.0."""
+
+
 class Site(Settings):
-    imagenet: LocalPath | None = None
+    imagenet: AnyPath | None = None
     """The folder of ImageNet's training classes."""
-    data: LocalPath = Path("data")
+    references: dict[PositiveInt, AnyPath] = {}  # noqa: RUF012
+    """By image size, what samples of ImageNet are scored against: ADM's .npz files."""
+    data: AnyPath = Path("data")
     """Where latent shards go."""
-    runs: LocalPath = Path("runs")
+    runs: AnyPath = Path("runs")
     """Where runs go."""
+    scratch: LocalPath | None = None
+    """A folder on each node's own disk, to stage shards in. Default: the temporary folder, for shards on S3 only."""
     inception_weights: LocalPath | None = None
     """The 2015 Inception's file, for machines that cannot download it."""
+    launcher: LauncherName = "local"
+    nodes: PositiveInt | None = None
     ranks_per_node: PositiveInt | None = None
     """Processes on one machine."""
+    cpus_per_rank: PositiveInt | None = None
+    """Under Slurm and Ray. Default: a GPU's share of its node, up to 8."""
+    stall_minutes: PositiveFloat = 30
+    """Under Slurm and Ray, a rank that makes no progress for this long counts as hung."""
+    fruitless_restarts: NonNegativeInt = 3
+    """How many restarts in a row, after faults, may save nothing new before a job gives up."""
+    slurm: SlurmSettings = SlurmSettings()
+    prometheus: PrometheusSettings = Field(default_factory=PrometheusSettings)
     encode: EncodeSettings = EncodeSettings()
     train: TrainSettings = TrainSettings()
     sample: SampleSettings = SampleSettings()
 
-    def latents_folder(self, source: Path | None, size: int) -> Path:
+    def latents_folder(self, source: Location | None, size: int) -> Location:
         """Where `dit encode` writes and `dit train` reads when no folder is named. No source means ImageNet."""
         if source == EMBEDDED_SOURCE:
             name = "fashion-mnist"
@@ -39,6 +92,10 @@ class Site(Settings):
             folder = source.resolve()
             name = f"{folder.parent.name}-{folder.name}" if folder.name in SPLIT_NAMES else folder.name
         return self.data / f"{name}-{size}"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dit-suite"
 
 
 def site_file() -> Path:

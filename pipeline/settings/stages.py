@@ -113,6 +113,16 @@ class TrainSettings(Settings):
     """How many of the newest checkpoints stay whole, to resume from."""
     snapshot_every: PositiveInt | None = None
     """Steps between checkpoints whose EMA is kept for good. Default: that of every checkpoint is."""
+    score_every: PositiveInt | None = None
+    """Steps between checkpoints that jobs of their own sample and score, by the recipe's `sample` and `fid`."""
+
+    def saves_at(self, step: int) -> bool:
+        periods = (self.checkpoint_every, self.snapshot_every, self.score_every, self.steps)
+        return any(period and step % period == 0 for period in periods)
+
+    def keeps_snapshot_of(self, step: int) -> bool:
+        periods = (self.snapshot_every or self.checkpoint_every, self.score_every, self.steps)
+        return step <= self.steps and any(period and step % period == 0 for period in periods)
 
     def learning_rate_at(self, step: int) -> float:
         """The rate of update `step`, counted from 0. It does not depend on `steps`, so extending changes no past."""
@@ -161,6 +171,14 @@ class SampleSettings(Settings):
     """Images denoised at once. Default: by device and model."""
     compile: bool | None = None
     """Use torch.compile. Default: on a GPU."""
+
+    def check(self, classes: int, *, can_guide: bool) -> None:
+        if self.guidance != 1 and not can_guide:
+            raise UserError(
+                "Guidance needs the null class, which a label dropout of 0 never trains. Use a guidance of 1."
+            )
+        if self.classes and max(self.classes) >= classes:
+            raise UserError(f"--classes has {max(self.classes)}, but this model's labels run from 0 to {classes - 1}.")
 
 
 class FidSettings(Settings):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from infra.storage import atomic
+from infra.storage.files import Location
 from pipeline.shards.format import ShardManifest
 
 PREVIEW, NPZ = "preview.png", "samples.npz"
@@ -24,7 +24,7 @@ def to_payload(pixels: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
-def read_images(folder: Path, manifest: ShardManifest) -> Iterator[tuple[np.ndarray, int]]:
+def read_images(folder: Location, manifest: ShardManifest) -> Iterator[tuple[np.ndarray, int]]:
     """Pixels and labels, in order. Verify the files first: a tar that is cut at a header ends without a word."""
     # Not WebDataset(path): it reads a path as a URL, with braces to expand and `pipe:` to run.
     from webdataset.tariterators import group_by_keys, tar_file_expander
@@ -35,27 +35,26 @@ def read_images(folder: Path, manifest: ShardManifest) -> Iterator[tuple[np.ndar
                 yield np.asarray(Image.open(io.BytesIO(sample["png"]))), int(sample["cls"])
 
 
-def write_preview(file: Path, manifest: ShardManifest) -> None:
+def write_preview(file: Path, folder: Location, manifest: ShardManifest) -> None:
     """A grid of the first samples, row by row."""
     size = manifest.settings["size"]
     side = max(1, min(_PREVIEW_COLUMNS, _PREVIEW_PIXELS // size))
-    images = [pixels for pixels, _ in islice(read_images(file.parent, manifest), side**2)]
+    images = [pixels for pixels, _ in islice(read_images(folder, manifest), side**2)]
     columns = min(side, len(images))
     grid = Image.new("RGB", (columns * size, math.ceil(len(images) / columns) * size), "white")
     for position, pixels in enumerate(images):
         grid.paste(Image.fromarray(pixels), (position % columns * size, position // columns * size))
-    with atomic(file) as partial:
-        grid.save(partial)
+    grid.save(file)
 
 
-def write_npz(file: Path, manifest: ShardManifest) -> None:
+def write_npz(file: Path, folder: Location, manifest: ShardManifest) -> None:
     """ADM's format: `arr_0` is uint8 (N, H, W, 3) and `arr_1` the labels. Streamed, since 50,000 images are 10 GB."""
     size, labels = manifest.settings["size"], []
-    with atomic(file) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         with archive.open("arr_0.npy", "w", force_zip64=True) as stream:
             header = {"descr": "|u1", "fortran_order": False, "shape": (manifest.count, size, size, 3)}
             np.lib.format.write_array_header_1_0(stream, header)
-            for pixels, label in read_images(file.parent, manifest):
+            for pixels, label in read_images(folder, manifest):
                 stream.write(pixels.tobytes())
                 labels.append(label)
         with archive.open("arr_1.npy", "w") as stream:

@@ -3,22 +3,27 @@
 A piece is a tar, its index, and last a receipt. When every piece has one, the receipts become the manifest.
 """
 
-import json
-import shutil
 import tarfile
+import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from infra.lease import Lease
-from infra.storage import atomic, write_json
-from pipeline.folders import RECEIPTS, Output
+from infra.background import ahead
+from infra.launch.launcher import Launcher
+from infra.launch.rank import Rank
+from infra.storage.files import Location, atomic, read_json, remove_tree, sizes_in, write_json
+from infra.storage.lease import HEARTBEAT_SECONDS, InUse, Lease
+from pipeline.folders import RECEIPTS, Output, Share
 from pipeline.manifests import MANIFEST, FileRecord
 from pipeline.shards.format import INDEX_ROW, PAYLOADS, ShardManifest, index_name, shard_name
+
+Guard = Lease | Share
+"""Checked before a piece is stored."""
 
 
 class Example(NamedTuple):
@@ -37,7 +42,7 @@ class Pieces:
         return -(-self.total // self.shard_size)
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> Location:
         return self.output.folder
 
     def indices(self, piece: int) -> range:
@@ -48,49 +53,71 @@ class Pieces:
 
     def records(self) -> dict[str, FileRecord]:
         """By name, the finished files that are still there at their full size."""
-        records = self.manifest().files if (self.folder / MANIFEST).exists() else []
-        for receipt in (self.folder / RECEIPTS).glob("[0-9]*.json"):
-            records += [FileRecord(**record) for record in json.loads(receipt.read_bytes())]
-        newest = {record.name: record for record in records}
-        return {name: record for name, record in newest.items() if not record.damage(self.folder, checksum=False)}
+        # Receipts first: whoever commits writes the manifest before it removes them.
+        receipts = list(ahead(partial(read_json, default=[]), _receipts(self.folder), threads=8, depth=16))
+        records = self.manifest().files if (self.folder / MANIFEST).is_file() else []
+        records += [FileRecord(**record) for receipt in receipts for record in receipt]
+        newest, sizes = {record.name: record for record in records}, sizes_in(self.folder)
+        return {name: record for name, record in newest.items() if sizes.get(name) == record.size}
 
     def missing(self) -> list[int]:
         done = self.records().keys()
         return [piece for piece in range(len(self)) if not {shard_name(piece), index_name(shard_name(piece))} <= done]
 
     def is_complete(self) -> bool:
-        return (self.folder / MANIFEST).exists() and not (self.folder / RECEIPTS).exists() and not self.missing()
+        return (self.folder / MANIFEST).is_file() and not _receipts(self.folder) and not self.missing()
 
     def manifest(self) -> ShardManifest:
         return ShardManifest.read(self.folder, self.output.kind)
+
+    def make(
+        self, launcher: Launcher, work: Callable[[list[int], Guard, Rank], None], finish: Callable[[Lease], None]
+    ) -> None:
+        """Each rank does `work` on its share of the missing pieces. Whoever sees the last one done calls `finish`."""
+
+        def start(pieces: list[int], guard: Guard) -> None:
+            if pieces:
+                launcher.apart(partial(work, pieces, guard), len(pieces))
+
+        if not launcher.part:
+            with self.output.claim() as lease:
+                start(self.missing(), lease)
+                finish(lease)
+            return
+        task, tasks = launcher.part
+        start([piece for piece in self.missing() if piece % tasks == task], self.output.join())
+        while not self.missing():
+            try:
+                with self.output.claim() as lease:
+                    return finish(lease)
+            except InUse:  # two tasks ended together
+                time.sleep(HEARTBEAT_SECONDS)
 
     def write(
         self,
         piece: int,
         examples: Sequence[Example],
-        lease: Lease,
+        guard: Guard,
         inputs: str | None = None,
         skipped: Sequence[str] = (),
     ) -> None:
         from webdataset import TarWriter
 
         name, member = shard_name(piece), PAYLOADS[self.output.kind]
-        with atomic(self.folder / name) as partial:
+        with atomic(self.folder / name) as file:
             # A fixed time makes the same examples give the same bytes.
-            with partial.open("wb") as stream, TarWriter(stream, encoder=False, compress=False, mtime=0) as tar:
+            with file.open("wb") as stream, TarWriter(stream, encoder=False, compress=False, mtime=0) as tar:
                 for key, label, payload in examples:
                     tar.write({"__key__": key, "cls": str(label).encode(), member: payload})
-            with tarfile.open(partial) as written:
+            with tarfile.open(file) as written:
                 offsets = [info.offset_data for info in written if info.name.endswith(f".{member}")]
-            lease.check()
+            shard = FileRecord.of(name, file, count=len(examples), inputs=inputs, skipped=skipped)
+            guard.check()
         rows = [(at, len(e.payload), zlib.crc32(e.payload), e.label) for at, e in zip(offsets, examples, strict=True)]
-        with atomic(self.folder / index_name(name)) as partial:
-            np.save(partial, np.array(rows, INDEX_ROW))
-        records = (
-            FileRecord.of(self.folder, name, count=len(examples), inputs=inputs, skipped=skipped),
-            FileRecord.of(self.folder, index_name(name), count=len(examples)),
-        )
-        write_json(self.folder / RECEIPTS / f"{piece:05d}.json", [record.model_dump() for record in records])
+        with atomic(self.folder / index_name(name)) as file:
+            np.save(file, np.array(rows, INDEX_ROW))
+            index = FileRecord.of(index_name(name), file, count=len(examples))
+        write_json(self.folder / RECEIPTS / f"{piece:05d}.json", [shard.model_dump(), index.model_dump()])
 
     def assemble(self, classes: list[str] | None = None) -> ShardManifest:
         """The manifest of all pieces, not yet written."""
@@ -107,4 +134,12 @@ class Pieces:
     def commit(self, manifest: ShardManifest, lease: Lease) -> None:
         lease.check()
         manifest.write(self.folder)
-        shutil.rmtree(self.folder / RECEIPTS, ignore_errors=True)
+        remove_tree(self.folder / RECEIPTS)
+
+
+def count_receipts(folder: Location) -> int:
+    return len(_receipts(folder))
+
+
+def _receipts(folder: Location) -> list[Location]:
+    return list(folder.glob(f"{RECEIPTS}/[0-9]*.json"))

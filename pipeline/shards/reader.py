@@ -1,30 +1,42 @@
 """Reading shards by index, in any order. Memory holds the index and nothing else that grows with the data."""
 
+import hashlib
+import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
+from infra.background import ahead
 from infra.errors import UserError
-from infra.storage import RangeReader
-from pipeline.manifests import verify
+from infra.storage.files import Location
+from infra.storage.ranges import RangeReader
+from infra.storage.staging import Original, Staging
+from infra.telemetry import gauges
+from pipeline.manifests import FileRecord
 from pipeline.shards.format import ShardManifest, index_name
+
+_REQUESTS_AT_ONCE = 32
 
 
 class ShardReader:
     """Examples are numbered through the shards in order. Every read is checked against the index's checksum."""
 
-    def __init__(self, folder: Path, manifest: ShardManifest) -> None:
-        self._remedy = manifest.remedy
-        index_names = [index_name(shard.name) for shard in manifest.shards]
+    def __init__(self, folder: Location, manifest: ShardManifest) -> None:
+        self._folder, self._remedy = folder, manifest.remedy
         records = {file.name: file for file in manifest.files}
-        verify(folder, map(records.__getitem__, index_names), self._remedy, checksum=True)
-        indexes = [np.load(folder / name) for name in index_names]
-        self._shards = [folder / shard.name for shard in manifest.shards]
+        index_records = [records[index_name(shard.name)] for shard in manifest.shards]
+        indexes = list(ahead(self._read_index, index_records, threads=8, depth=16))
+        self._shards = [Original(folder / shard.name, shard.size, shard.sha256) for shard in manifest.shards]
         self._ends = np.cumsum([len(index) for index in indexes])
         self._index = np.concatenate(indexes)
         self._files = RangeReader()
+        self._requests = None if isinstance(folder, Path) else ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+        self._staging: Staging | None = None
+        self._copies: Sequence[Path | None] = [None] * len(self._shards)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -33,10 +45,36 @@ class ShardReader:
     def labels(self) -> np.ndarray:
         return self._index["label"]
 
+    @contextmanager
+    def staged_in(self, scratch: Path) -> Iterator[Staging]:
+        """From the moment that a shard's copy is on this node, it is read there."""
+        with Staging(self._shards, scratch) as staging:
+            self._staging, self._copies = staging, staging.copies
+            gauges.show(staged_share=lambda: 1 - staging.copies.count(None) / len(staging.copies))
+            yield staging
+
     def payloads(self, examples: np.ndarray) -> Iterator[bytes]:
         shards = np.searchsorted(self._ends, examples, side="right").tolist()
-        for shard, (offset, size, crc32, _) in zip(shards, self._index[examples].tolist(), strict=True):
-            payload = self._files.read(self._shards[shard], offset, size)
-            if zlib.crc32(payload) != crc32:
-                raise UserError(f"{self._shards[shard]} is damaged at byte {offset:,}. {self._remedy}")
-            yield payload
+        rows = self._index[examples].tolist()
+        if self._requests and not all(self._copies[shard] for shard in shards):
+            return self._requests.map(self._payload, shards, rows)
+        return map(self._payload, shards, rows)
+
+    def _payload(self, shard: int, row: tuple[int, int, int, int]) -> bytes:
+        offset, size, crc32, _ = row
+        if (copy := self._copies[shard]) and self._staging:
+            with suppress(OSError):
+                if zlib.crc32(payload := self._files.read_once(copy, offset, size)) == crc32:
+                    return payload
+            self._staging.discard(shard)
+        original = self._shards[shard].path
+        if zlib.crc32(payload := self._files.read(original, offset, size)) != crc32:
+            raise UserError(f"{original} is damaged at byte {offset:,}. {self._remedy}")
+        return payload
+
+    def _read_index(self, record: FileRecord) -> np.ndarray:
+        file = self._folder / record.name
+        with suppress(FileNotFoundError):
+            if hashlib.sha256(content := file.read_bytes()).hexdigest() == record.sha256:
+                return np.load(io.BytesIO(content))
+        raise UserError(f"{file} is missing or does not match its checksum. {self._remedy}")

@@ -3,34 +3,26 @@
 import csv
 import os
 import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager
 
 from PIL import Image
 
-from infra.background import ahead
 from infra.errors import UserError
+from infra.storage.files import Location, locate
 from infra.telemetry.terminal import say
 from pipeline.settings.site import EMBEDDED_SOURCE, SPLIT_NAMES
 from pipeline.sources.embedded import EmbeddedSource
-from pipeline.sources.pixels import Unreadable, open_image
+from pipeline.sources.listing import list_images
+from pipeline.sources.pixels import open_image
 from pipeline.sources.source import DATA, Entry, Source
-
-# A file named like this is an image even if it does not open: it must be reported, not passed over.
-_IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
-    *(".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif", ".jxl", ".tga", ".exr", ".psd", ".dng"),
-)
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "lost+found"}
 
 
 class FolderSource(Source):
     def open(self, index: int) -> AbstractContextManager[Image.Image]:
-        return open_image(Path(self.location, self.entries[index].name))
+        return open_image(locate(self.location) / self.entries[index].name)
 
 
-def open_source(location: Path, *, labelled: bool = True) -> Source:
+def open_source(location: Location, *, labelled: bool = True) -> Source:
     if location == EMBEDDED_SOURCE:
         return EmbeddedSource.load()
     if not location.is_dir():
@@ -39,7 +31,12 @@ def open_source(location: Path, *, labelled: bool = True) -> Source:
             f"{location.absolute()} {problem}. Give a folder of images{', one folder for each class' * labelled}."
         )
     root = location.resolve()
-    groups = _images_by_top_folder(root)
+    groups: dict[str, list[Entry]] = {}
+    images, passed_over = list_images(root)
+    for image in images:
+        groups.setdefault(image.name.partition("/")[0] if "/" in image.name else "", []).append(image)
+    if passed_over:
+        say(f"Passed over {len(passed_over):,} files that are not images, such as {root / min(passed_over)}.")
     if not groups:
         raise UserError(f"{location} holds no images. If they are in archives, unpack those first.")
     if not labelled:
@@ -50,7 +47,7 @@ def open_source(location: Path, *, labelled: bool = True) -> Source:
     return FolderSource(str(root), entries, classes)
 
 
-def _check_layout(location: Path, groups: dict[str, list[Entry]]) -> None:
+def _check_layout(location: Location, groups: dict[str, list[Entry]]) -> None:
     """A source given one level too high or too low would otherwise be encoded with wrong labels."""
     if "" in groups:
         raise UserError(
@@ -88,53 +85,3 @@ def _label(folders: list[str]) -> tuple[list[str], dict[str, int]]:
         raise UserError(f"Most folders are ImageNet classes, but `{others[0]}` is not one. Move it out of the source.")
     names = [os.fsencode(name).decode(errors="replace") for name in folders]
     return names, {name: label for label, name in enumerate(folders)}
-
-
-def _images_by_top_folder(root: Path) -> dict[str, list[Entry]]:
-    """Sorted by name. Images directly in `root` are under ""."""
-    passed_over: list[str] = []
-
-    def images_in(item: os.DirEntry) -> list[Entry]:
-        images = []
-        for name, file in _walk(item, item.name, (str(root),)):
-            if name.lower().endswith(_IMAGE_SUFFIXES) or _opens(file):
-                status = file.stat(follow_symlinks=file.is_file())  # a broken link is reported when it is opened
-                images.append(Entry(name, 0, status.st_size, status.st_mtime_ns))
-            else:
-                passed_over.append(name)
-        return images
-
-    groups: dict[str, list[Entry]] = {}
-    items = _children(str(root))
-    for item, images in zip(items, ahead(images_in, items, threads=8, depth=32), strict=True):
-        if images:
-            groups.setdefault(item.name if item.is_dir() else "", []).extend(images)
-    if passed_over:
-        say(f"Passed over {len(passed_over):,} files that are not images, such as {root / min(passed_over)}.")
-    return groups
-
-
-def _children(folder: str) -> list[os.DirEntry]:
-    with os.scandir(folder) as listing:
-        visible = (item for item in listing if not item.name.startswith(".") and item.name.lower() not in _LITTER)
-        return sorted(visible, key=lambda item: item.name)
-
-
-def _walk(item: os.DirEntry, name: str, parents: tuple[str, ...]) -> Iterator[tuple[str, os.DirEntry]]:
-    if not item.is_dir():
-        if item.is_symlink() and not item.is_file() and not name.lower().endswith(_IMAGE_SUFFIXES):
-            raise UserError(f"{item.path} is a link to nothing, and may stand for a class. Repair or remove it.")
-        yield name, item
-        return
-    target = os.path.realpath(item.path)
-    if target in parents:
-        raise UserError(f"{item.path} is a link to a folder that contains it. Remove the link.")
-    for child in _children(item.path):
-        yield from _walk(child, f"{name}/{child.name}", (*parents, target))
-
-
-def _opens(file: os.DirEntry) -> bool:
-    if file.is_file():
-        with suppress(Unreadable), open_image(Path(file.path)):
-            return True
-    return False

@@ -1,5 +1,7 @@
 """From an image file of any usual kind to the square RGB crop that the paper trains on."""
 
+import errno
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,9 +9,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from infra.errors import Fault
+from infra.storage.files import Location
+
 # By content, whatever the file is called. Pillow knows more formats, but some of those run other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
 MAX_ASPECT_RATIO = 200
+_STORAGE_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN)
 
 
 class Unreadable(Exception):
@@ -17,10 +23,10 @@ class Unreadable(Exception):
 
 
 @contextmanager
-def open_image(file: Path) -> Iterator[Image.Image]:
+def open_image(file: Location) -> Iterator[Image.Image]:
     """Reads only the header. A failure to decode within the block is an `Unreadable` too."""
     try:
-        with Image.open(file, formats=FORMATS) as image:
+        with Image.open(file if isinstance(file, Path) else io.BytesIO(file.read_bytes()), formats=FORMATS) as image:
             if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
                 raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
             if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
@@ -29,6 +35,8 @@ def open_image(file: Path) -> Iterator[Image.Image]:
     except UnidentifiedImageError:
         raise Unreadable(f"{file} (not an image in a supported format)") from None
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        if getattr(error, "errno", None) in _STORAGE_FAULTS:  # the image may be sound, and must not be left out
+            raise Fault(f"Could not read {file}: {error}.") from None
         raise Unreadable(f"{file} ({getattr(error, 'strerror', None) or error})") from None
 
 

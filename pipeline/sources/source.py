@@ -33,6 +33,10 @@ class Source(ABC):
     classes: list[str]
     """Names by label."""
 
+    @property
+    def is_remote(self) -> bool:
+        return self.location.startswith("s3://")
+
     @abstractmethod
     def open(self, index: int) -> AbstractContextManager[Image.Image]:
         """May raise `Unreadable`."""
@@ -43,6 +47,8 @@ class Source(ABC):
 
     def unreadable(self, indices: Sequence[int], *, show: bool = True) -> str:
         """Names the files whose header does not open. One that is only cut short shows when it is decoded."""
+        if self.is_remote:  # it would fetch every image twice
+            return ""
 
         def problem(index: int) -> str | None:
             try:

@@ -1,78 +1,106 @@
 """Images to latent shards."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT
 from dit.models.vae import VAE, vae_folder
 from dit.weights.native import LATENT_SCALE
 from infra.background import Behind, ahead
-from infra.devices import has_fast_bf16
 from infra.errors import UserError
-from infra.launch.local import count_ranks, launch
+from infra.launch.jobs import Job, Machines, Plan
 from infra.launch.rank import Rank
-from infra.lease import Lease
+from infra.storage.files import Location
+from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
+from pipeline.costs import latent_bytes
 from pipeline.folders import Output
 from pipeline.manifests import fingerprint
 from pipeline.settings.stages import EncodeSettings
 from pipeline.shards import latents
 from pipeline.shards.format import shard_name
-from pipeline.shards.pieces import Example, Pieces
+from pipeline.shards.pieces import Example, Guard, Pieces, count_receipts
 from pipeline.sources.pixels import Unreadable
 from pipeline.sources.source import Source
-from pipeline.stages.options import Options, choose_compile, show_plan
+from pipeline.stages.choices import choose_compile
 
 _MAY_CHANGE = ("source.location", "skip_unreadable", "batch", "compile")
-_TAR_BYTES_PER_EXAMPLE = 2048
+_S3_REQUESTS_AT_ONCE = 32
 
 
-def encode(source: Source, out: Path, settings: EncodeSettings, options: Options) -> None:
-    pieces = Pieces(_output(source, out, settings), len(source.entries), settings.shard_size)
-    pieces.output.check()
-    _check_unchanged(source, pieces)
-    if pieces.is_complete():
-        say(f"{out} is already complete, with {pieces.manifest().count:,} images.")
-        return
-    todo = pieces.size_of(pieces.missing())
-    values = latents.VIEWS * latents.MOMENTS * LATENT_CHANNELS * (settings.size // PIXELS_PER_LATENT) ** 2
-    needed = todo * (2 * values + _TAR_BYTES_PER_EXAMPLE)
-    pieces.output.check_space(needed, "encoding")
-    ranks = count_ranks(options.ranks_per_node)
-    choose_compile(settings.compile)
-    say(f"Encoding {todo:,} images at {settings.size} px from {source.location} into {out} ({needed / 1e6:,.0f} MB).")
-    names = [source.classes[label] for label in sorted({entry.label for entry in source.entries})]
-    say(f"Classes with images: {len(names):,} ({'; '.join(names[:3])}{'; ...' * (len(names) > 3)}).")
-    if options.dry_run:
-        show_plan("encode", pieces.output.settings)
-        return
+@dataclass(frozen=True, kw_only=True)
+class Encode(Job):
+    stage = "encode"
 
-    vae_folder(settings.vae)  # fetched once here, not by every rank
-    with pieces.output.claim() as lease:
-        if missing := pieces.missing():
-            launch(_Encoder(source, source.keys(), settings, pieces, missing, lease).run, min(ranks, len(missing)))
-        manifest = pieces.assemble(source.classes)
+    source: Source = field(repr=False)
+    settings: EncodeSettings
+    recorded: dict[str, Any]
+
+    @classmethod
+    def of(cls, source: Source, out: Location, settings: EncodeSettings) -> Self:
+        described = {
+            "location": source.location,
+            "images": len(source.entries),
+            "file_names": fingerprint([(entry.name, entry.label) for entry in source.entries]),
+        }
+        recorded = settings.model_dump(mode="json") | {"source": described, "crop": "adm-centre", "scale": LATENT_SCALE}
+        return cls(out=out, source=source, settings=settings, recorded=recorded)
+
+    @property
+    def piece_count(self) -> int:
+        return len(self._pieces)
+
+    def progress(self) -> int:
+        return count_receipts(self.out)
+
+    def downloads(self) -> list:
+        return [(vae_folder, self.settings.vae)]
+
+    def finished(self) -> str | None:
+        if not self._pieces.is_complete():
+            return None
+        self._check()
+        return f"{self.out} is already complete, with {self._pieces.manifest().count:,} images."
+
+    def plan(self, machines: Machines) -> Plan:
+        source, settings, pieces = self.source, self.settings, self._pieces
+        self._check()
+        todo = pieces.size_of(pieces.missing())
+        needed = todo * latent_bytes(settings.size)
+        pieces.output.check_space(needed, "encoding")
+        hardware = machines.hardware
+        mixed = settings.precision == "mixed" and (hardware.kind == "cuda" or hardware.has_fast_bf16)
+        encoder = _Encoder(source, settings, pieces, mixed, choose_compile(settings.compile, hardware))
+        names = [source.classes[label] for label in sorted({entry.label for entry in source.entries})]
+        say(
+            f"Encoding {todo:,} images at {settings.size} px from {source.location} into {self.out} "
+            f"({needed / 1e6:,.0f} MB).\n"
+            f"Classes with images: {len(names):,} ({'; '.join(names[:3])}{'; ...' * (len(names) > 3)})."
+        )
+        return Plan(self.recorded, lambda launcher: pieces.make(launcher, encoder.run, self._finish))
+
+    @property
+    def _pieces(self) -> Pieces:
+        output = Output(self.out, "latents", self.recorded, _MAY_CHANGE)
+        return Pieces(output, len(self.source.entries), self.settings.shard_size)
+
+    def _check(self) -> None:
+        self._pieces.output.check()
+        _check_unchanged(self.source, self._pieces)
+
+    def _finish(self, lease: Lease) -> None:
+        manifest = self._pieces.assemble(self.source.classes)
         if not manifest.count:
-            raise UserError(f"No image in {source.location} could be read.")
-        pieces.commit(manifest, lease)
-    skipped = len(source.entries) - manifest.count
-    say(f"{out} holds {manifest.count:,} images" + (f"; its manifest lists {skipped:,} left out." if skipped else "."))
-
-
-def _output(source: Source, out: Path, settings: EncodeSettings) -> Output:
-    described = {
-        "location": source.location,
-        "images": len(source.entries),
-        "file_names": fingerprint([(entry.name, entry.label) for entry in source.entries]),
-    }
-    recorded = settings.model_dump(mode="json") | {"source": described, "crop": "adm-centre", "scale": LATENT_SCALE}
-    return Output(out, "latents", recorded, _MAY_CHANGE)
+            raise UserError(f"No image in {self.source.location} could be read.")
+        self._pieces.commit(manifest, lease)
+        skipped = len(self.source.entries) - manifest.count
+        left_out = f"; its manifest lists {skipped:,} left out" if skipped else ""
+        say(f"{self.out} holds {manifest.count:,} images{left_out}.")
 
 
 def _inputs(source: Source, indices: range) -> str:
@@ -94,22 +122,20 @@ def _check_unchanged(source: Source, pieces: Pieces) -> None:
 @dataclass(frozen=True)
 class _Encoder:
     source: Source
-    keys: list[str]
     settings: EncodeSettings
     pieces: Pieces
-    missing: list[int]
-    lease: Lease
+    mixed: bool
+    compile: bool
 
-    def run(self, rank: Rank) -> None:
-        settings, mine = self.settings, rank.share(self.missing)
+    def run(self, missing: list[int], guard: Guard, rank: Rank) -> None:
+        settings, mine, keys = self.settings, rank.share(missing), self.source.keys()
         indices = [index for piece in mine for index in self.pieces.indices(piece)]
         if not settings.skip_unreadable and (unreadable := self.source.unreadable(indices, show=rank.is_leader)):
             raise _refusal(unreadable)
-        mixed = settings.precision == "mixed" and (rank.device.type == "cuda" or has_fast_bf16(rank.device))
-        compile = choose_compile(settings.compile)
-        vae = VAE(settings.vae, LATENT_SCALE, rank.device, mixed=mixed, compile=compile, batch=settings.batch)
+        vae = VAE(settings.vae, LATENT_SCALE, rank.device, mixed=self.mixed, compile=self.compile, batch=settings.batch)
         batch = max(1, vae.batch_for(settings.size) // latents.VIEWS)
-        decoded = ahead(self._decode, indices, threads=min(rank.cores, 16), depth=4 * batch + 16)
+        threads = _S3_REQUESTS_AT_ONCE if self.source.is_remote else min(rank.cores, 16)
+        decoded = ahead(self._decode, indices, threads=threads, depth=4 * batch + 16)
 
         with Behind() as writer, rank.progress("Images", len(indices)) as advance:
             for piece in mine:
@@ -119,12 +145,12 @@ class _Encoder:
                     group = range(start, min(start + batch, self.pieces.indices(piece).stop))
                     images = dict(zip(group, islice(decoded, len(group)), strict=True))
                     skipped += [self.source.entries[index].name for index, image in images.items() if image is None]
-                    examples += self._encode(vae, images)
+                    examples += self._encode(vae, images, keys)
                     advance(len(group))
                 inputs = _inputs(self.source, self.pieces.indices(piece))
-                writer.start(partial(self.pieces.write, piece, examples, self.lease, inputs, skipped))
+                writer.start(partial(self.pieces.write, piece, examples, guard, inputs, skipped))
 
-    def _encode(self, vae: VAE, images: dict[int, np.ndarray | None]) -> Iterator[Example]:
+    def _encode(self, vae: VAE, images: dict[int, np.ndarray | None], keys: list[str]) -> Iterator[Example]:
         blank = np.zeros((self.settings.size, self.settings.size, 3), np.uint8)  # keeps the compiled batch's shape
         pixels = torch.from_numpy(np.stack([blank if image is None else image for image in images.values()]))
         pixels = pixels.to(vae.device)
@@ -133,7 +159,7 @@ class _Encoder:
         moments = vae.encode(views.flatten(0, 1)).unflatten(0, (-1, latents.VIEWS)).half().cpu().numpy()
         for (index, image), pair in zip(images.items(), moments, strict=True):
             if image is not None:
-                yield Example(self.keys[index], self.source.entries[index].label, latents.to_payload(pair))
+                yield Example(keys[index], self.source.entries[index].label, latents.to_payload(pair))
 
     def _decode(self, index: int) -> np.ndarray | None:
         try:

@@ -1,73 +1,106 @@
 """Samples and a reference to a score, by ADM's protocol."""
 
-import json
 from collections.abc import Collection
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from dit.metrics.frechet import frechet_distance
 from dit.metrics.inception_score import inception_score
 from dit.metrics.precision_recall import NEIGHBOURS, precision_recall
-from infra.devices import default_device
 from infra.errors import Fault, UserError
-from infra.storage import write_json
+from infra.launch.jobs import Job, Machines, Plan
+from infra.launch.launcher import Launcher
+from infra.launch.rank import Rank
+from infra.storage.files import Location, read_json, write_json
 from infra.telemetry.terminal import say
-from pipeline.manifests import FORMAT_VERSION, fingerprint
+from pipeline.manifests import FORMAT_VERSION, MANIFEST, fingerprint
+from pipeline.results.report import refresh_report
+from pipeline.results.scores import SCORES, scores_in
 from pipeline.scoring.image_sets import ImageSet, open_image_set
 from pipeline.scoring.networks import STAND_IN, Network
 from pipeline.scoring.statistics import REFERENCE_POINTS, Extractor
 from pipeline.settings.site import EMBEDDED_SOURCE
 from pipeline.settings.stages import FidSettings
-from pipeline.stages.options import Options, show_plan
+from pipeline.shards.format import ShardManifest
 
 _DISTANCES = {"pooled": "fid", "spatial": "sfid"}
 _FEWEST_TRUSTED_SAMPLES = 2048
 
 
-def fid(
-    samples_path: Path, reference_path: Path, settings: FidSettings, options: Options, leave_out: Collection[str] = ()
-) -> dict[str, Any] | None:
-    """The scores, with everything that they depend on. A dry run gives None.
+@dataclass(frozen=True, kw_only=True)
+class Score(Job):
+    """`out` is the samples. The result is the scores, with everything that they depend on."""
 
-    `leave_out` names images of the reference.
-    """
-    samples = open_image_set(samples_path, settings.size)
-    if samples.count < 2 or samples.size is None:
-        raise UserError(f"A score needs at least 2 samples, but {samples_path} has {samples.count}.")
-    if settings.size not in (None, samples.size):
-        raise UserError(f"--size crops only image folders, and {samples_path} is at {samples.size} px. Leave it out.")
-    reference = open_reference(reference_path, samples.size, leave_out)
-    if options.dry_run:
-        show_plan("fid", settings.model_dump(mode="json") | {"samples": samples.count, "reference": reference.count})
+    stage = "fid"
+    owns_folder = False
+
+    reference: Location
+    settings: FidSettings
+    encoded_as: Location | None = None
+    """Latent shards of the reference. The images that they left out are left out here too."""
+    trusts_stored: bool = field(default=False, repr=False)
+    """Take a stored score of the same request for done, without looking whether the reference's files have changed."""
+    report: Location | None = field(default=None, repr=False)
+    """A folder whose report to bring up to date, for when no command may be waiting to."""
+
+    def downloads(self) -> list:
+        return [(Network.fetch, self.settings)]
+
+    def finished(self) -> str | None:
+        if self.trusts_stored and (self.out / MANIFEST).is_file():
+            wanted = (ShardManifest.read(self.out, "samples").identity, self._request)
+            if any((score["samples"]["fingerprint"], score.get("request")) == wanted for score in scores_in(self.out)):
+                return f"{self.out} is already scored."
         return None
 
-    network = Network.fetch(settings)
-    use_stored = uses_stored_statistics(reference, network)
-    count = min(reference.count, settings.reference_count or reference.count)
-    if use_stored:
-        count = min(count, REFERENCE_POINTS)
-    key = fingerprint(samples.identity, reference.identity, count, network.sha256)
-    file = _scores_folder(samples) / f"{network.name}-{key}.json"
-    if file.exists():
-        return json.loads(file.read_bytes())
+    def plan(self, machines: Machines) -> Plan:
+        settings = self.settings
+        samples = open_image_set(self.out, settings.size)
+        if samples.count < 2 or samples.size is None:
+            raise UserError(f"A score needs at least 2 samples, but {self.out} has {samples.count}.")
+        if settings.size not in (None, samples.size):
+            raise UserError(f"--size crops only image folders, and {self.out} is at {samples.size} px. Leave it out.")
+        shards = ShardManifest.read(self.encoded_as, "latents").shards if self.encoded_as else []
+        reference = open_reference(self.reference, samples.size, {name for shard in shards for name in shard.skipped})
+        counts = {"samples": samples.count, "reference": reference.count}
+        return Plan(settings.model_dump(mode="json") | counts, partial(self._score, samples, reference))
 
-    samples.check(samples.count)
-    scores = _score(Extractor(network, settings.batch), samples, reference, count, use_stored)
-    record = network.name_scores(scores) | {
-        "format_version": FORMAT_VERSION,
-        "features": {"name": network.name, "sha256": network.sha256},
-        "samples": _describe(samples, samples.count) | {"settings": samples.settings},
-        "reference": _describe(reference, count) | {"statistics": "stored" if use_stored else "computed"},
-        "warnings": _warnings(network, samples, reference),
-    }
-    try:
-        write_json(file, record)
-    except Fault as fault:  # the samples may be someone else's, and read-only
-        say(f"The score is not stored. {fault}")
-    return record
+    @property
+    def _request(self) -> dict[str, Any]:
+        return self.settings.model_dump(mode="json", exclude={"batch"}) | {"reference": _location(self.reference)}
+
+    def _score(self, samples: ImageSet, reference: ImageSet, launcher: Launcher) -> dict[str, Any]:
+        network = Network.fetch(self.settings)
+        use_stored = uses_stored_statistics(reference, network)
+        count = min(reference.count, self.settings.reference_count or reference.count)
+        if use_stored:
+            count = min(count, REFERENCE_POINTS)
+        key = fingerprint(samples.identity, reference.identity, count, network.sha256)
+        file = _scores_folder(samples) / f"{network.name}-{key}.json"
+        if not (record := read_json(file, None)):
+            samples.check(samples.count)
+            compare = partial(_compare, network, self.settings.batch, samples, reference, count, use_stored)
+            record = network.name_scores(launcher.apart(compare, 1)[0]) | {
+                "format_version": FORMAT_VERSION,
+                "features": {"name": network.name, "sha256": network.sha256},
+                "samples": _describe(samples, samples.count) | {"settings": samples.settings},
+                "reference": _describe(reference, count) | {"statistics": "stored" if use_stored else "computed"},
+                "request": self._request,
+                "warnings": _warnings(network, samples, reference),
+            }
+            try:
+                write_json(file, record)
+            except (Fault, UserError) as error:  # the samples may be someone else's, and read-only
+                if self.trusts_stored:  # but nobody is there to read this one
+                    raise
+                say(f"The score is not stored. {error}")
+        if self.report:
+            refresh_report(self.report)
+        return record
 
 
-def open_reference(location: Path, size: int, leave_out: Collection[str] = ()) -> ImageSet:
+def open_reference(location: Location, size: int, leave_out: Collection[str] = ()) -> ImageSet:
     reference = open_image_set(location, size, leave_out)
     if reference.size not in (None, size):
         raise UserError(f"The samples are {size} px, but {location} is {reference.size} px. Use one of their size.")
@@ -88,9 +121,16 @@ def uses_stored_statistics(reference: ImageSet, network: Network) -> bool:
     return False
 
 
-def _score(
-    extractor: Extractor, samples: ImageSet, reference: ImageSet, count: int, use_stored: bool
+def _compare(
+    network: Network,
+    batch: int | None,
+    samples: ImageSet,
+    reference: ImageSet,
+    count: int,
+    use_stored: bool,
+    rank: Rank,
 ) -> dict[str, float]:
+    extractor, device = Extractor(network, batch, rank.device), rank.device
     real = extractor.of_reference(reference, count) if count >= 2 else None
     generated = extractor.of_samples(samples)
     gaussians = (real.gaussians if real else {}) | (reference.statistics if use_stored else {})
@@ -102,22 +142,24 @@ def _score(
     if generated.logits is not None:
         scores["inception_score"] = inception_score(generated.logits)
     if real and min(count, samples.count) > NEIGHBOURS:
-        device = default_device()
         scores["precision"], scores["recall"] = precision_recall(generated.points.to(device), real.points.to(device))
     return scores
 
 
-def _scores_folder(samples: ImageSet) -> Path:
+def _scores_folder(samples: ImageSet) -> Location:
     """Inside our own folders, and beside anyone else's."""
     if samples.settings:
-        return samples.location / "scores"
+        return samples.location / SCORES
     location = samples.location.resolve()
     return location.with_name(f"{location.name}.scores")
 
 
+def _location(images: Location) -> str:
+    return str(images if images == EMBEDDED_SOURCE else images.resolve())
+
+
 def _describe(images: ImageSet, count: int) -> dict[str, Any]:
-    location = images.location if images.location == EMBEDDED_SOURCE else images.location.resolve()
-    return {"location": str(location), "count": count, "size": images.size, "fingerprint": images.identity}
+    return {"location": _location(images.location), "count": count, "size": images.size, "fingerprint": images.identity}
 
 
 def _warnings(network: Network, samples: ImageSet, reference: ImageSet) -> list[str]:

@@ -3,10 +3,11 @@
 The newest `keep_checkpoints` stay whole. Of an older one, only the EMA weights stay if it is a snapshot, else nothing.
 """
 
-import shutil
+import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
+import torch.distributed as dist
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -14,8 +15,9 @@ from torch import Tensor
 from dit.weights.native import METADATA_KEY, Description, checkpoint_folder, checkpoints
 from infra.engine.zero import PARTS, State
 from infra.errors import Fault, UserError
-from infra.lease import Lease
-from infra.storage import atomic
+from infra.launch.rank import Rank
+from infra.storage.files import Location, atomic, remove_tree
+from infra.storage.lease import Lease
 from pipeline.manifests import MANIFEST, FileRecord, Manifest, verify
 from pipeline.settings.stages import TrainSettings
 
@@ -30,26 +32,28 @@ class CheckpointManifest(Manifest, frozen=True):
     snapshot: bool
 
 
-def read_manifest(folder: Path) -> CheckpointManifest:
+def read_manifest(folder: Location) -> CheckpointManifest:
     return CheckpointManifest.from_file(folder / MANIFEST, "checkpoint")
 
 
-def newest_step(run: Path) -> int:
+def newest_step(run: Location) -> int:
     return max(checkpoints(run), default=0)
 
 
-def whole_at_once(settings: TrainSettings, step: int, run: Path) -> int:
+def whole_at_once(settings: TrainSettings, step: int, run: Location) -> int:
     """How many more whole checkpoints the disk must hold. Pruning follows saving, so it is one more than is kept."""
     if step >= settings.steps:
         return 0
-    every = min(settings.checkpoint_every, settings.snapshot_every or settings.steps)
+    every = min(
+        settings.checkpoint_every, settings.snapshot_every or settings.steps, settings.score_every or settings.steps
+    )
     to_come = 1 + (settings.steps - 1) // every - step // every
-    present = sum((folder / "raw.safetensors").exists() for folder in checkpoints(run).values())
+    present = len(list(run.glob("checkpoints/step-*/raw.safetensors")))
     return max(1, min(to_come, settings.keep_checkpoints + 1 - present))
 
 
 def save(
-    run: Path,
+    run: Location,
     step: int,
     state: State,
     description: Description,
@@ -75,42 +79,71 @@ def save(
     except Fault as fault:
         if not lease.is_held():
             raise
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_tree(folder)
         raise Fault(
             f"{fault} Earlier checkpoints are intact, and the run will go on from step {newest_step(run):,}."
         ) from fault
 
 
-def _write(folder: Path, name: str, tensors: dict[str, Tensor], metadata: dict | None, lease: Lease) -> FileRecord:
+def _write(folder: Location, name: str, tensors: dict[str, Tensor], metadata: dict | None, lease: Lease) -> FileRecord:
     with atomic(folder / name) as partial:
         try:
             save_file(tensors, partial, metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from error
+        record = FileRecord.of(name, partial)
         lease.check()
-    return FileRecord.of(folder, name)
+    return record
 
 
-def check(run: Path, step: int) -> None:
+def check(run: Location, step: int) -> None:
     """A damaged checkpoint is an error, never a silent step back to an older one."""
     folder = checkpoint_folder(run, step)
     manifest = read_manifest(folder)
     if len(manifest.files) < len(PARTS):
         raise UserError(f"{folder}, the newest checkpoint, keeps only EMA weights. Restore a whole one to resume.")
-    verify(folder, manifest.files, f"Restore it, or delete {folder} to resume from the one before.", checksum=True)
+    verify(folder, manifest.files, _remedy(folder), checksum=isinstance(folder, Path))  # a download checks its own
 
 
-def load(run: Path, step: int) -> State:
+def _remedy(folder: Location) -> str:
+    return f"Restore it, or delete {folder} to resume from the one before."
+
+
+def load(run: Location, step: int, rank: Rank, lease: Lease) -> State:
+    """A collective. From S3, one rank of each node downloads it for the others."""
     folder = checkpoint_folder(run, step)
-    return State({part: load_file(folder / f"{part}.safetensors") for part in PARTS}, read_manifest(folder).updates)
+    manifest = read_manifest(folder)
+    if isinstance(folder, Path):
+        return _read(folder, manifest)
+    copy = Path(tempfile.gettempdir(), f"dit-{lease.token}-{rank.index - rank.local_index}")
+    try:
+        if rank.local_index == 0:
+            copy.mkdir(mode=0o700)
+            for file in manifest.files:
+                (folder / file.name).download(copy / file.name)
+                if damage := file.damage(copy, checksum=True):
+                    raise UserError(f"{folder / file.name} {damage}. {_remedy(folder)}")
+        dist.barrier()
+        state = _read(copy, manifest)
+        dist.barrier()
+        return state
+    finally:
+        remove_tree(copy)
 
 
-def prune(run: Path, keep: int) -> None:
+def _read(folder: Path, manifest: CheckpointManifest) -> State:
+    return State({part: load_file(folder / f"{part}.safetensors") for part in PARTS}, manifest.updates)
+
+
+def prune(run: Location, keep: int) -> None:
     """Also clears what a killed save or prune left. A manifest changes before its files go, so it never lies."""
-    for folder in list(checkpoints(run).values())[:-keep]:
+    complete = checkpoints(run)
+    bulky = {file.parent for file in run.glob("checkpoints/step-*/*.safetensors") if file.name != _SNAPSHOT_FILE}
+    for folder in filter(bulky.__contains__, list(complete.values())[:-keep]):
         manifest = read_manifest(folder)
         if not manifest.snapshot:
             (folder / MANIFEST).unlink()
+            remove_tree(folder)
             continue
         if len(manifest.files) > 1:
             kept = [file for file in manifest.files if file.name == _SNAPSHOT_FILE]
@@ -118,5 +151,5 @@ def prune(run: Path, keep: int) -> None:
         for name in {f"{part}.safetensors" for part in PARTS} - {_SNAPSHOT_FILE}:
             (folder / name).unlink(missing_ok=True)
     for folder in run.glob("checkpoints/step-" + "[0-9]" * 8):
-        if not (folder / MANIFEST).exists():
-            shutil.rmtree(folder)
+        if folder not in complete.values():
+            remove_tree(folder)

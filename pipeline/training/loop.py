@@ -1,10 +1,14 @@
 """The training loop, as one rank runs it."""
 
+import time
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dit.models.dit import DiT
 from dit.objectives.ddpm.chain import Chain
@@ -15,14 +19,22 @@ from infra.background import Behind
 from infra.devices import matmul_flops
 from infra.engine.optimizer import AdamW
 from infra.engine.zero import Engine, Execution, State
+from infra.errors import Stopped
+from infra.launch import stop
 from infra.launch.rank import Rank
-from infra.lease import Lease
+from infra.launch.vote import Vote
+from infra.storage.files import Location
+from infra.storage.lease import Lease
+from infra.telemetry import gauges
 from infra.telemetry.metrics import MetricsLog
+from infra.telemetry.terminal import say
+from pipeline.results.scores import ScoreGauges
 from pipeline.settings.stages import TrainSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.reader import ShardReader
 from pipeline.training import checkpoints
 from pipeline.training.batches import LatentBatch, Order, latent_batches
+from pipeline.training.meters import Meters
 from pipeline.training.monitor import Monitor
 
 FLOPS_PER_MULTIPLY_ADD = 2 * 3  # a product and a sum, in the forward pass and twice in the backward pass
@@ -30,69 +42,91 @@ FLOPS_PER_MULTIPLY_ADD = 2 * 3  # a product and a sum, in the forward pass and t
 
 @dataclass(frozen=True)
 class Trainer:
-    data: Path
-    run: Path
+    data: Location
+    run: Location
+    scratch: Path | None
     description: Description
     settings: TrainSettings
     execution: Execution
     recorded_settings: dict[str, Any]
     first_step: int
+    restarts: int
     lease: Lease
 
     def train(self, rank: Rank) -> None:
         settings, config = self.settings, self.description.model
         reader = ShardReader(self.data, ShardManifest.read(self.data, "latents"))
         order = Order(len(reader), settings.global_batch, settings.seed)
-        steps = range(self.first_step, settings.steps)
-        with rank.gang(), Behind() as saver:
+        steps, meters = range(self.first_step, settings.steps), Meters(rank.device)
+        with ExitStack() as stack:
+            if self.scratch:
+                stack.enter_context(reader.staged_in(self.scratch))
+            stack.enter_context(stop.deferred())
+            stack.enter_context(rank.gang())
+            log = stack.enter_context(closing(self._open_log())) if rank.is_leader else None
+            saver, vote = stack.enter_context(Behind()), Vote(rank)
             ceiling = rank.count * matmul_flops(rank.device, self.execution.dtype)
-            engine = self._start_engine(rank)
-            log = MetricsLog(self.run, self.first_step, self.lease) if rank.is_leader else None
-            monitor = Monitor(settings, log, FLOPS_PER_MULTIPLY_ADD * config.gflops * 1e9, ceiling)
+            engine = self._start_engine(rank, meters)
+            monitor = Monitor(settings, log, meters, FLOPS_PER_MULTIPLY_ADD * config.gflops * 1e9, ceiling)
+            batches = meters.waiting_for(latent_batches(reader, order, steps, config.latent_shape, rank))
 
-            for step, batch in zip(steps, latent_batches(reader, order, steps, config.latent_shape, rank), strict=True):
+            for step, batch in zip(steps, batches, strict=True):
                 rank.seed(derive_seed("dropout", settings.seed, step, rank.index))
                 numbers = engine.step(batch.split(self.execution.micro_batch), settings.learning_rate_at(step))
                 done = step + 1
                 monitor.record(done, numbers)
                 saver.poll()
-                if done % settings.checkpoint_every == 0 or self._is_milestone(done):
+                stopping = vote.anyone(stop.is_requested())
+                if stopping or settings.saves_at(done):
                     monitor.check(done)
                     saver.wait()  # so that host memory never holds two checkpoints
-                    self._save_behind(saver, done, engine.gather(), rank)
+                    state = engine.gather()
+                    if log:
+                        saver.start(partial(self._save, done, state, log))
+                    del state
+                if stopping:
+                    break
             engine.close()
+        if done < settings.steps:
+            if rank.is_leader:
+                say(f"Saved step {done:,} on request.")
+            raise Stopped
 
-    def _start_engine(self, rank: Rank) -> Engine[LatentBatch]:
+    def _start_engine(self, rank: Rank, meters: Meters) -> Engine[LatentBatch]:
         settings, config = self.settings, self.description.model
-        state = checkpoints.load(self.run, self.first_step) if self.first_step else None
+        state = checkpoints.load(self.run, self.first_step, rank, self.lease) if self.first_step else None
         torch.manual_seed(derive_seed("weights", settings.seed))
         model = DiT.from_weights(config, dict(state.parts["raw"])) if state else DiT(config)
         objective = DDPMLoss(Chain(device=rank.device), config.classes, settings.label_dropout)
-        return Engine(
-            model,
-            lambda network, batch: objective(network, batch.draw_latents(), batch.labels, batch.random),
-            LatentBatch.blank(self.execution.micro_batch, config.latent_shape, rank.device),
-            AdamW(
-                betas=settings.betas,
-                weight_decay=settings.weight_decay,
-                clip_norm=settings.clip_norm,
-                ema_decay=settings.ema_decay,
-            ),
-            self.execution,
-            rank,
-            state,
+
+        def loss(network: DiT, batch: LatentBatch) -> dict[str, Tensor]:
+            with meters.forward_pass():
+                return objective(network, batch.draw_latents(), batch.labels, batch.random)
+
+        adamw = AdamW(
+            betas=settings.betas,
+            weight_decay=settings.weight_decay,
+            clip_norm=settings.clip_norm,
+            ema_decay=settings.ema_decay,
         )
+        example = LatentBatch.blank(self.execution.micro_batch, config.latent_shape, rank.device)
+        return Engine(model, loss, example, adamw, self.execution, rank, state)
 
-    def _is_milestone(self, step: int) -> bool:
-        return step == self.settings.steps or step % (self.settings.snapshot_every or self.settings.steps) == 0
+    def _open_log(self) -> MetricsLog:
+        gauges.show(restarts=self.restarts, skipped_steps=0)
+        gauges.labelled.update(ScoreGauges(self.run).by_name())
+        _note_checkpoint(self.first_step)
+        return MetricsLog(self.run, self.first_step, self.lease)
 
-    def _save_behind(self, saver: Behind, step: int, state: State, rank: Rank) -> None:
-        def save() -> None:
-            snapshot = self.settings.snapshot_every is None or self._is_milestone(step)
-            checkpoints.save(
-                self.run, step, state, self.description, self.recorded_settings, self.lease, snapshot=snapshot
-            )
-            checkpoints.prune(self.run, self.settings.keep_checkpoints)
+    def _save(self, step: int, state: State, log: MetricsLog) -> None:
+        log.flush()
+        snapshot = self.settings.keeps_snapshot_of(step)
+        checkpoints.save(self.run, step, state, self.description, self.recorded_settings, self.lease, snapshot=snapshot)
+        _note_checkpoint(step)
+        checkpoints.prune(self.run, self.settings.keep_checkpoints)
 
-        if rank.is_leader:
-            saver.start(save)
+
+def _note_checkpoint(step: int) -> None:
+    """After a restart the age counts from then, since it stands for the work that a kill would lose."""
+    saved = time.monotonic()
+    gauges.show(checkpoint_step=step, checkpoint_age_seconds=lambda: time.monotonic() - saved)

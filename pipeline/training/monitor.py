@@ -9,9 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from infra.errors import Fault
+from infra.telemetry import gauges
 from infra.telemetry.metrics import MetricsLog
 from infra.telemetry.terminal import duration, say
 from pipeline.settings.stages import TrainSettings
+from pipeline.training.meters import Meters
 
 MAX_SKIPS_IN_A_ROW = 10
 _MAX_UNCHECKED_STEPS = 100
@@ -21,10 +23,11 @@ class Monitor:
     """Every rank has one, and its methods are collectives. Only the leader has a `log`."""
 
     def __init__(
-        self, settings: TrainSettings, log: MetricsLog | None, image_flops: float, ceiling_flops: float
+        self, settings: TrainSettings, log: MetricsLog | None, meters: Meters, image_flops: float, ceiling_flops: float
     ) -> None:
-        self._settings, self._log = settings, log
+        self._settings, self._log, self._meters = settings, log, meters
         self._image_flops, self._ceiling_flops = image_flops, ceiling_flops
+        self._skipped = 0
         self._on_device: list[dict[str, Tensor]] = []
         self._window: list[dict[str, float]] = []
         self._skips_in_a_row = 0
@@ -33,6 +36,7 @@ class Monitor:
     def record(self, step: int, numbers: dict[str, Tensor]) -> None:
         """`step` counts the steps that are done."""
         self._on_device.append(numbers)
+        gauges.note_progress(step, self._settings.steps)
         is_logged = step % self._settings.log_every == 0 or step == self._settings.steps
         if is_logged or len(self._on_device) == _MAX_UNCHECKED_STEPS:
             self.check(step)
@@ -59,6 +63,7 @@ class Monitor:
     def _report(self, step: int) -> None:
         window, self._window = self._window, []
         start, self._window_start = self._window_start, time.perf_counter()
+        of_this_rank = self._meters.read(self._window_start - start)
         if not self._log:
             return
         seconds_per_step = (self._window_start - start) / len(window)
@@ -72,7 +77,10 @@ class Monitor:
             "utilisation": images_per_second * self._image_flops / self._ceiling_flops,
             "seconds_left": (self._settings.steps - step) * seconds_per_step,
         }
-        self._log.write(step, row)
+        self._log.write(step, row | of_this_rank)
+        self._skipped += len(window) - len(applied)
+        interval = self._settings.checkpoint_every * seconds_per_step
+        gauges.show(**row | {"skipped_steps": self._skipped, "checkpoint_interval_seconds": interval})
         total = f"{self._settings.steps:,}"
         say(
             f"step {step:>{len(total)},}/{total}  loss {row['loss']:.4f}  grad norm {row['grad_norm']:6.3f}  "

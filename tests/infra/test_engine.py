@@ -12,9 +12,8 @@ from dit.models.blocks import BLOCKS
 from infra.engine import memory
 from infra.engine.flat import FlatBlock
 from infra.engine.optimizer import AdamW
-from infra.launch.local import launch
 from tests.infra.engines import RATE, Problem
-from tests.support import joined, random_model, relative_error
+from tests.support import joined, launch, random_model, relative_error
 
 STAGES = (1, 2, 3)
 FP32, BF16 = torch.float32, torch.bfloat16

@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 
 from infra.errors import Fault, UserError
-from infra.launch.local import count_ranks, launch
+from infra.launch.local import count_ranks
 from infra.launch.rank import Rank
-from tests.support import wait_for
+from tests.support import launch
+from tests.waiting import wait_for
 
 
 def pretend_gpus(monkeypatch, count, usable=True):

@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
-from infra import lease
 from infra.errors import Fault, UserError
+from infra.storage import lease
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infra import storage
 from infra.errors import Fault
 from infra.launch.rank import Rank
+from infra.storage import ranges
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.latents import read_moments
 from pipeline.shards.reader import ShardReader
@@ -120,7 +120,7 @@ def test_a_dropped_connection_changes_no_sample_and_a_lasting_one_names_the_shar
             raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
         return pread(*arguments)
 
-    monkeypatch.setattr(storage, "RETRY_WAITS_SECONDS", (0, 0))
+    monkeypatch.setattr(ranges, "RETRY_WAITS_SECONDS", (0, 0))
     monkeypatch.setattr(os, "pread", flaky)
     assert np.array_equal(read_moments(reader, wanted[:20], SHAPE), expected[:20])
     with pytest.raises(Fault, match=r"shard-00002\.tar"):

@@ -17,9 +17,9 @@ from tests.support import (
     read_shards,
     relative_error,
     started,
-    wait_for,
     write_class_folders,
 )
+from tests.waiting import wait_for
 
 
 @pytest.fixture

@@ -20,8 +20,8 @@ from tests.support import (
     read_json,
     relative_error,
     started,
-    wait_for,
 )
+from tests.waiting import wait_for
 
 
 def test_20_steps_equal_7_and_13_more_bit_for_bit(dit, recipe, latents, trained):

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from infra.errors import UserError
-from pipeline.cli.commands import COMMANDS, Train
 from pipeline.cli.flags import parse
+from pipeline.cli.main import COMMANDS
+from pipeline.cli.stages import Train
 from pipeline.settings.recipe import PACKAGED, resolve
 from pipeline.settings.site import Site, load_site
 

@@ -11,7 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from infra.engine.flat import FlatBlock
 from pipeline.training.batches import LatentBatch
 from pipeline.training.monitor import Monitor
-from tests.support import assert_same_state, checkpoint, command_line, losses, metrics, wait_for
+from tests.support import assert_same_state, checkpoint, command_line, losses, metrics
+from tests.waiting import wait_for
 
 
 def test_the_loss_falls_and_every_log_has_the_same_numbers(dit, recipe, latents, trained):
@@ -66,7 +67,7 @@ def test_checkpoints_get_the_usual_permissions(trained):
         ({"steps": 0}, "`steps` is 0"),
         ({"learning_rate": "nan"}, "`learning_rate` is nan"),
         ({"data": "nowhere"}, "nowhere does not exist"),
-        ({"data": "s3://bucket/latents"}, "not a URL"),
+        ({"data": "gs://bucket/latents"}, "start with s3://"),
     ],
 )
 def test_a_bad_request_is_refused_before_anything_is_written(dit, recipe, latents, flags, message):

@@ -18,15 +18,21 @@ from pathlib import Path
 import psutil
 
 from infra.errors import Fault, UserError
+from infra.storage.files import Location
+from infra.storage.s3 import S3Path
 
 PREFIX = ".lease-"
 HEARTBEAT_SECONDS = 2.0
 PATIENCE_SECONDS = 30.0
 
 
+class InUse(UserError):
+    pass
+
+
 @dataclass(frozen=True)
 class Lease:
-    file: Path
+    file: Location
     token: str
 
     def is_held(self) -> bool:
@@ -39,14 +45,17 @@ class Lease:
 
 
 @contextmanager
-def hold(folder: Path) -> Iterator[Lease]:
+def hold(folder: Location) -> Iterator[Lease]:
     lease = _acquire(folder)
     released = threading.Event()
 
     def beat() -> None:
         while not released.wait(HEARTBEAT_SECONDS):
-            with suppress(OSError):
-                os.utime(lease.file)  # needs no space, so it works on a full disk
+            with suppress(OSError, Fault, UserError):
+                if isinstance(lease.file, S3Path):
+                    lease.file.refresh()
+                else:
+                    os.utime(lease.file)  # needs no space, so it works on a full disk
 
     threading.Thread(target=beat, daemon=True).start()
     try:
@@ -57,48 +66,76 @@ def hold(folder: Path) -> Iterator[Lease]:
             lease.file.unlink()
 
 
-def _acquire(folder: Path) -> Lease:
-    folder.mkdir(parents=True, exist_ok=True)
+def seems_held(folder: Location) -> bool:
+    """For display only: it answers at once, by trusting the clocks."""
+    with suppress(FileNotFoundError):
+        if file := _newest(folder)[1]:
+            alive = _known_to_live(_holder(file))
+            return time.time() - _last_beat(file) / 1e9 < 4 * PATIENCE_SECONDS if alive is None else alive
+    return False
+
+
+def _acquire(folder: Location) -> Lease:
     token = uuid.uuid4().hex
     me = {"token": token, "host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
+    content = json.dumps(me | {"started": _start_time(os.getpid())} | _attempt()).encode()
     while True:
         number, previous = _newest(folder)
         if previous and _is_alive(previous):
             holder = _holder(previous)
-            raise UserError(
-                f"{folder} is in use by process {holder.get('pid')} on {holder.get('host')}. "
+            job = f" (Slurm job {holder['job']})" if holder.get("job") else ""
+            raise InUse(
+                f"{folder} is in use by process {holder.get('pid')} on {holder.get('host')}{job}. "
                 "Stop that job, or choose another folder."
             )
         file = folder / f"{PREFIX}{number + 1}"
         try:
-            with file.open("x") as stream:
-                json.dump(me | {"started": _start_time(os.getpid())}, stream)
+            _create(file, content)
         except FileExistsError:
-            continue
-        except OSError:
-            file.unlink(missing_ok=True)  # on a full disk an empty lease would hold up the next try
-            raise
+            if _holder(file).get("token") != token:  # it is ours if a request was sent twice
+                continue
         if previous:
             previous.unlink(missing_ok=True)
         return Lease(file, token)
 
 
-def _newest(folder: Path) -> tuple[int, Path | None]:
+def _create(file: Location, content: bytes) -> None:
+    if isinstance(file, S3Path):
+        file.write_bytes(content, IfNoneMatch="*")
+        return
+    file.parent.mkdir(parents=True, exist_ok=True)
+    stream = file.open("xb")
+    try:
+        with stream:
+            stream.write(content)
+    except OSError:
+        file.unlink(missing_ok=True)  # on a full disk an empty lease would hold up the next try
+        raise
+
+
+def _newest(folder: Location) -> tuple[int, Location | None]:
     leases = ((int(file.name.removeprefix(PREFIX)), file) for file in folder.glob(f"{PREFIX}[0-9]*"))
     return max(leases, default=(0, None))
 
 
-def _holder(file: Path) -> dict:
+def _holder(file: Location) -> dict:
     try:
         return json.loads(file.read_bytes())
     except (FileNotFoundError, ValueError):  # released, or not yet written
         return {}
 
 
-def _is_alive(file: Path) -> bool:
-    holder = _holder(file)
-    if holder.get("machine") == _machine():
-        return _start_time(holder["pid"]) == holder["started"]
+def _known_to_live(holder: dict) -> bool | None:
+    """None if only its heartbeat can tell."""
+    me = _attempt()
+    if me and holder.get("job") == me["job"] and holder["restarts"] < me["restarts"]:
+        return False
+    return _start_time(holder["pid"]) == holder["started"] if holder.get("machine") == _machine() else None
+
+
+def _is_alive(file: Location) -> bool:
+    if (known := _known_to_live(_holder(file))) is not None:
+        return known
     # Hosts' clocks differ, so watch the heartbeat move; never compare it with our time.
     deadline = time.monotonic() + PATIENCE_SECONDS
     with suppress(FileNotFoundError):
@@ -110,9 +147,17 @@ def _is_alive(file: Path) -> bool:
     return False
 
 
-def _last_beat(file: Path) -> int:
+def _last_beat(file: Location) -> int:
+    if isinstance(file, S3Path):
+        return file.stat().st_mtime_ns
     with file.open("rb") as stream:  # opening makes NFS drop its cached attributes
         return os.fstat(stream.fileno()).st_mtime_ns
+
+
+def _attempt() -> dict:
+    """A requeued Slurm job need not wait for its own earlier attempt."""
+    job = os.environ.get("SLURM_JOB_ID")
+    return {"job": job, "restarts": int(os.environ.get("SLURM_RESTART_COUNT", 0))} if job else {}
 
 
 def _machine() -> str:

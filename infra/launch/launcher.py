@@ -1,0 +1,106 @@
+"""What a running job is given: a way to start its ranks."""
+
+import faulthandler
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+
+from infra.launch.jobs import Job, Machines
+from infra.launch.placement import Placement
+from infra.launch.rank import Rank
+from infra.storage import s3
+from infra.telemetry import gauges
+from infra.telemetry.prometheus import Exporter
+
+Result = TypeVar("Result")
+Work = Callable[[Rank], Any]
+_STDERR = 2
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What surrounds a rank's work under any launcher."""
+
+    exporter: Exporter | None
+    stall_seconds: float | None
+    folder: Path
+
+    @classmethod
+    def of(cls, job: Job, placement: Placement) -> Self:
+        targets = placement.prometheus_targets
+        exporter = (
+            Exporter(targets, placement.prometheus_address, job.stage, str(job.out.resolve())) if targets else None
+        )
+        # Locally nothing would restart a rank, and Ctrl-Z would pass for a hang.
+        return cls(exporter, None if placement.launcher == "local" else placement.stall_seconds, Path.cwd())
+
+    def run(self, work: Callable[[Rank], Result], first: int, rank: Rank) -> Result:
+        with suppress(OSError):
+            os.chdir(self.folder)  # a Ray worker starts in a folder of its own
+        if rank.device.type == "cuda":
+            torch.cuda.set_device(rank.device)
+        s3.be_patient()
+        gauges.reset()
+        serving = self.exporter.serving(first + rank.index) if self.exporter else nullcontext()
+        with serving, _watchdog(self.stall_seconds) if self.stall_seconds else nullcontext():
+            return work(rank)
+
+
+@contextmanager
+def _watchdog(stall_seconds: float) -> Iterator[None]:
+    """End a process that makes no progress, and show where it hung. faulthandler's timer runs without the GIL."""
+    ended = threading.Event()
+
+    def rewind() -> None:
+        while not ended.is_set():
+            left = max(0.01, stall_seconds - gauges.seconds_since_progress())
+            faulthandler.dump_traceback_later(left, exit=True, file=_STDERR)
+            ended.wait(stall_seconds / 10)
+        faulthandler.cancel_dump_traceback_later()
+
+    thread = threading.Thread(target=rewind, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+@dataclass(frozen=True)
+class Launcher(ABC):
+    """`work` must pickle. The first failure of a rank stops the rest, and is raised to the caller."""
+
+    machines: Machines
+    watch: Watch
+    part: tuple[int, int] | None
+    """(i, n) for task i of a job array, whose n tasks share the pieces of one folder."""
+
+    def gang(self, work: Work) -> None:
+        """Ranks that join each other. A stop request is passed on, so that they can save."""
+        self._watched(self._start_gang, work, self.machines.ranks)
+
+    def apart(self, work: Callable[[Rank], Result], most: int) -> list[Result]:
+        """Ranks that never talk to each other. A stop request ends them."""
+        return self._watched(self._start_apart, work, min(most, self.machines.ranks))
+
+    def _watched(self, start: Callable[[Work, int], Any], work: Work, count: int) -> Any:
+        try:
+            return start(partial(self.watch.run, work, self.part[0] if self.part else 0), count)
+        finally:
+            if self.watch.exporter and not self.part:
+                self.watch.exporter.withdraw()
+
+    @abstractmethod
+    def _start_gang(self, work: Work, count: int) -> Any: ...
+
+    @abstractmethod
+    def _start_apart(self, work: Work, count: int) -> list: ...

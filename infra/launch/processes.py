@@ -1,0 +1,107 @@
+"""Ranks as processes on this machine."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from infra.errors import Fault, Stopped
+from infra.launch import stop
+from infra.launch.rank import Rank
+
+_POLL_SECONDS = 0.1
+
+
+def run_ranks(work: Callable[[Rank], Any], ranks: Sequence[Rank], *, saves: bool = True) -> list:
+    """Run `work` in a process for each rank. If it `saves`, a stop request is passed on and waited for."""
+    with tempfile.TemporaryDirectory(prefix="dit-ranks-") as scratch, stop.deferred() if saves else nullcontext():
+        # Through a file, not a pipe: each start would wait for the new process to import torch and read it.
+        (Path(scratch) / "work").write_bytes(pickle.dumps(work))
+        context = multiprocessing.get_context("spawn")
+        children: dict[Connection, tuple[Rank, BaseProcess]] = {}
+        try:
+            for rank in ranks:
+                # Ranks of one machine meet through a file, so there is no port for two jobs to collide on.
+                rank = replace(rank, rendezvous=rank.rendezvous or Path(scratch, "rendezvous"))
+                report, child_end = context.Pipe(duplex=False)
+                process = context.Process(target=_child, args=(rank, Path(scratch) / "work", child_end))
+                process.start()
+                child_end.close()
+                children[report] = (rank, process)
+            return _supervise(children, saves)
+        except BaseException:
+            for _, child in children.values():
+                child.kill()
+            raise
+        finally:
+            for _, child in children.values():
+                child.join()
+
+
+def _supervise(children: dict[Connection, tuple[Rank, BaseProcess]], saves: bool) -> list:
+    results: dict[Connection, Any] = {}
+    passed_on = False
+    while running := children.keys() - results.keys():
+        if not saves:
+            stop.check()
+        elif stop.is_requested() and not passed_on:
+            passed_on = True
+            for report in running:
+                os.kill(children[report][1].pid or os.getpid(), signal.SIGUSR2)
+        failures = []
+        for report in running.intersection(wait(running, _POLL_SECONDS)):
+            try:
+                failure, results[report] = report.recv()
+            except EOFError:
+                stop.check()
+                raise Fault(
+                    f"Rank {children[report][0].index} was killed, perhaps for lack of memory, or had hung."
+                ) from None
+            failures.append(failure)
+        for failure in filter(None, failures):
+            raise failure
+    return [results[report] for report in children]
+
+
+def _child(rank: Rank, work: Path, report: Connection) -> None:
+    threading.Thread(target=_die_with_launcher, daemon=True).start()
+    try:
+        stop.listen()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which passes it on
+        torch.set_num_threads(min(rank.cores, torch.get_num_threads()))
+        result = pickle.loads(work.read_bytes())(rank)
+        stop.request()  # so that a late signal raises nothing
+    except (Exception, Stopped) as error:
+        stop.request()
+        error.add_note(f"On rank {rank.index}:\n{traceback.format_exc()}")
+        report.send((portable(error), None))
+        threading.Event().wait()  # an exit would break the peers' collectives, and their errors would hide this one
+    report.send((None, result))
+
+
+def portable(error: BaseException) -> BaseException:
+    """Some libraries' exceptions do not come out of a pickle."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return Fault("".join(traceback.format_exception(error)))
+
+
+def _die_with_launcher() -> None:
+    """The launcher holds the output folder's lease, so no rank may outlive it."""
+    launcher = multiprocessing.parent_process()
+    assert launcher is not None
+    launcher.join()
+    os._exit(1)

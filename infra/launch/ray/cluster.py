@@ -1,0 +1,205 @@
+"""Pieces as Ray tasks, and gangs through Ray Train."""
+
+import logging
+import os
+import tempfile
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from infra.devices import Hardware
+from infra.errors import Fault, Stopped, UserError, is_users_mistake
+from infra.launch import stop
+from infra.launch.driver import Pool
+from infra.launch.jobs import Machines
+from infra.launch.launcher import Launcher, Watch, Work
+from infra.launch.placement import Placement
+from infra.launch.processes import portable
+from infra.launch.rank import COLLECTIVE_TIMEOUT, Rank
+from infra.launch.ray import has_working_dir
+
+_CPUS_PER_GPU = 8
+_POLL_SECONDS = 0.2
+
+
+class RayPool(Pool):
+    """Only the nodes that have joined count, so an autoscaling cluster needs its `min_workers`."""
+
+    def __init__(self, placement: Placement) -> None:
+        _connect(placement)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        shapes = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
+        most_gpus = max(gpus for _, gpus in shapes)
+        fair_share = min((cpus // gpus for cpus, gpus in shapes if gpus), default=1)
+        cpus = placement.cpus_per_rank or max(1, min(_CPUS_PER_GPU, fair_share))
+        self._resources = {"CPU": cpus, "GPU": min(1, most_gpus)}
+        slots = [min(node_cpus // cpus, gpus if most_gpus else node_cpus) for node_cpus, gpus in shapes]
+        self.ranks = (placement.nodes or 1) * (placement.ranks_per_node or most_gpus or 1)
+        self.capacity, self._sharers = sum(slots), max(slots)
+        if self.ranks > self.capacity:
+            raise UserError(
+                f"The job needs {self.ranks} ranks, each with {cpus} CPUs{' and a GPU' * bool(most_gpus)}, but the "
+                f"Ray cluster has room for {self.capacity}: it has {sum(cpus for cpus, _ in shapes)} CPUs and "
+                f"{sum(gpus for _, gpus in shapes)} GPUs. Lower --nodes or --ranks-per-node, or add nodes."
+            )
+
+    def likely_hardware(self) -> Hardware:
+        return Hardware.typical(gpu=self._resources["GPU"] > 0)
+
+    @cached_property
+    def _hardware(self) -> Hardware:
+        """Of a worker: the head may have no GPU."""
+        return _as_tasks(lambda _: Hardware.here(), [Rank()], self._resources)[0]
+
+    def launcher(self, watch: Watch, slots: Sequence[int] | None) -> Launcher:
+        machines = Machines(len(slots) if slots else self.ranks, self._hardware)
+        return _Ray(machines, watch, None, self._resources, self._sharers)
+
+
+def _connect(placement: Placement) -> None:
+    if ray.is_initialized():
+        return
+    with tempfile.TemporaryDirectory(prefix="dit-code-") as code, stop.deferred():
+        environment: dict[str, Any] = {}
+        if not has_working_dir():  # Ray keeps this copy for the whole job, so a `git pull` changes no worker
+            placement.copy_code(Path(code))
+            environment["working_dir"] = code
+        try:
+            ray.init(os.environ.get("RAY_ADDRESS") or "auto", runtime_env=environment, logging_level=logging.ERROR)
+        except ConnectionError:
+            raise UserError("There is no Ray cluster here. Start one with `make ray-up`, or set RAY_ADDRESS.") from None
+        finally:
+            stop.listen()  # Ray has put in a handler of its own, which exits
+
+
+@dataclass(frozen=True)
+class _Ray(Launcher):
+    resources: dict[str, int]
+    sharers: int
+
+    def _start_apart(self, work: Work, count: int) -> list:
+        return _as_tasks(work, [Rank(index, count, 0, self.sharers) for index in range(count)], self.resources)
+
+    def _start_gang(self, work: Work, count: int) -> None:
+        board = _new_board()
+        fitting: Future[None] = Future()
+
+        def fit() -> None:
+            try:
+                _fit(partial(_train_worker, work, board, self.sharers), count, self.resources)
+                fitting.set_result(None)
+            except BaseException as error:
+                fitting.set_exception(error)
+
+        with stop.deferred():
+            # In a thread, because on the main one Ray Train takes over Ctrl-C, and aborts without saving.
+            threading.Thread(target=fit, daemon=True).start()
+            while not fitting.done():
+                if stop.is_requested() and not ray.get(board.request_stop.remote()):
+                    raise Stopped  # it is still waiting for room
+                time.sleep(_POLL_SECONDS)
+        failures = ray.get(board.failures.remote())
+        if lost := fitting.exception():
+            failures.append(Fault(f"A Ray worker was lost or had hung. {str(lost).strip().splitlines()[-1]}"))
+        if failures:
+            raise next(filter(is_users_mistake, failures), failures[0])
+
+
+def _new_board() -> Any:
+    """Where a gang's ranks read a stop request and leave their errors. Defined here, its process imports no torch."""
+
+    class Board:
+        def __init__(self) -> None:
+            self._asked = self._started = False
+            self._failures: list = []
+
+        def request_stop(self) -> bool:
+            self._asked = True
+            return self._started
+
+        def must_stop(self) -> bool:
+            self._started = True
+            return self._asked
+
+        def report(self, failure: BaseException) -> None:
+            self._failures.append(failure)
+
+        def failures(self) -> list:
+            return self._failures
+
+    beside_driver = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return ray.remote(Board).options(num_cpus=0, label_selector=beside_driver).remote()
+
+
+def _fit(worker: Any, count: int, resources: dict[str, int]) -> None:
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.torch import TorchConfig, TorchTrainer
+
+    # Checkpoints and restarts are ours, so Ray's folder holds nothing that matters. A reused name would resume.
+    with tempfile.TemporaryDirectory(prefix="dit-ray-", ignore_cleanup_errors=True) as folder:
+        TorchTrainer(
+            lambda: worker(),
+            torch_config=TorchConfig(timeout_s=int(COLLECTIVE_TIMEOUT.total_seconds())),
+            scaling_config=ScalingConfig(
+                num_workers=count, use_gpu=resources["GPU"] > 0, resources_per_worker=resources
+            ),
+            run_config=RunConfig(name=f"dit-{uuid.uuid4().hex[:8]}", storage_path=folder),
+        ).fit()
+
+
+def _train_worker(work: Work, board: Any, sharers: int) -> None:
+    from ray.train import get_context
+    from ray.train.torch import get_device
+
+    def watch_board() -> None:
+        with suppress(ray.exceptions.RayError):
+            while not ray.get(board.must_stop.remote()):
+                time.sleep(_POLL_SECONDS)
+        stop.request()
+
+    threading.Thread(target=watch_board, daemon=True).start()
+    context = get_context()
+    rank = Rank(
+        context.get_world_rank(), context.get_world_size(), context.get_local_rank(), sharers, None, get_device().index
+    )
+    if failure := _attempt(work, rank)[0]:
+        ray.get(board.report.remote(failure))
+        if not isinstance(failure, Stopped):  # ranks stop together, and only after saving
+            raise RuntimeError(f"rank {rank.index} failed")
+
+
+def _attempt(work: Work, rank: Rank) -> tuple[BaseException | None, Any]:
+    try:
+        return None, work(rank)
+    except (Exception, Stopped) as error:
+        error.add_note(f"On rank {rank.index}:\n{traceback.format_exc()}")
+        return portable(error), None
+
+
+def _as_tasks(work: Work, ranks: list[Rank], resources: dict[str, int]) -> list:
+    task = ray.remote(_attempt).options(num_cpus=resources["CPU"], num_gpus=resources["GPU"], max_retries=0)
+    shared = ray.put(work)
+    pending = tasks = [task.remote(shared, rank) for rank in ranks]
+    try:
+        while pending:
+            stop.check()
+            done, pending = ray.wait(pending, timeout=_POLL_SECONDS)
+            for failure, _ in ray.get(done):
+                if failure:
+                    raise failure
+        return [result for _, result in ray.get(tasks)]
+    except ray.exceptions.RayError as error:
+        raise Fault(f"A Ray worker was lost or had hung. {str(error).strip().splitlines()[-1]}") from None
+    finally:
+        for unfinished in pending:
+            ray.cancel(unfinished, force=True)

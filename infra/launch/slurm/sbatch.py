@@ -1,0 +1,36 @@
+"""One submission through submitit, which is imported only here.
+
+It is a program of its own, because sbatch must not inherit the variables of a job that submits another, and a
+running job cannot drop them from its own environment.
+"""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+from infra.launch.slurm.batch import supervise
+
+
+def submit(file: str, code: str, tasks: int, options: dict[str, str | bool]) -> list[str]:
+    import submitit
+
+    python = f"{shlex.quote(sys.executable)} -P"  # -P, or a checkout in the current folder would hide the frozen code
+    executor = submitit.SlurmExecutor(Path(file).parent, python=python)
+    executor.update_parameters(
+        use_srun=False,
+        stderr_to_stdout=True,
+        wckey=None,
+        setup=[f'export PYTHONPATH={shlex.quote(code)}"${{PYTHONPATH:+:$PYTHONPATH}}"'],
+        # The job minds its own clock: Slurm's warning comes up to a minute early, which is all that a short job has.
+        additional_parameters={"signal": "B:CONT@0", "requeue": True}
+        | {name.replace("-", "_"): value for name, value in options.items()},
+    )
+    try:
+        return [job.job_id for job in executor.map_array(supervise, [Path(file)] * tasks)]
+    except submitit.core.utils.FailedJobError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    print(json.dumps(submit(**json.load(sys.stdin))))

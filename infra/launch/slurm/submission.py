@@ -1,0 +1,121 @@
+"""Jobs to Slurm: pieces as an array, and followers as dependants. Slurm's queue is the only record of what runs."""
+
+import hashlib
+import json
+import os
+import pickle
+import subprocess
+import sys
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from infra.errors import UserError, is_users_mistake
+from infra.launch.jobs import Job, Machines, every, fetch, raise_failures
+from infra.launch.placement import Placement
+from infra.launch.slurm import partitions, queue
+from infra.launch.slurm.following import Following
+from infra.launch.slurm.records import SUBMITTED
+from infra.storage.files import remove_tree, write_bytes, write_json
+from infra.telemetry.terminal import say
+
+_OF_THIS_JOB = ("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SUBMITIT_")
+
+
+def submit_and_follow(jobs: Sequence[Job], placement: Placement, machines: Machines) -> dict[str, Any]:
+    failures: list[tuple[Job, BaseException]] = []
+    submitter, submitted = Submitter(placement), []
+    following = Following(jobs, submitter.folder)
+    for job in jobs:
+        try:
+            job.plan(machines)
+            fetch([job])
+            submitter.submit(job)
+            submitted.append(job)
+        except Exception as error:
+            if len(jobs) == 1 or not is_users_mistake(error):
+                raise
+            say(f"Not submitted: {job.title}. {error}")
+            failures.append((job, error))
+    results: dict[str, Any] = {}
+    if submitted and not placement.detach:
+        following.wait()
+        results, failed = following.outcomes(submitted)
+        failures += failed
+    raise_failures(failures, len(list(every(jobs))))
+    return results
+
+
+class Submitter:
+    def __init__(self, placement: Placement) -> None:
+        self.folder = placement.jobs_folder.absolute()
+        self._placement = replace(placement, jobs_folder=self.folder)
+
+    def submit(self, job: Job, after: str | None = None) -> None:
+        """With the followers that need no file. The running job submits the others itself."""
+        number = self._already_queued(job) or self._send(job, after)
+        for follower in job.followers:
+            if not follower.needs:
+                self.submit(follower, after=number)
+
+    def _already_queued(self, job: Job) -> str | None:
+        own_name = job.name
+        for name, (first, *_) in queue.my_jobs().items():
+            if name == own_name:
+                say(f"Job {first.id} is already queued to {job.title}.")
+                return first.id
+            if job.owns_folder and name.split(".")[1:2] == own_name.split(".")[1:2]:
+                raise UserError(
+                    f"Job {first.id} is queued to write {job.out} with other settings. "
+                    f"Wait for it, or stop it with `scancel {first.id}`."
+                )
+        return None
+
+    def _send(self, job: Job, after: str | None) -> str:
+        request, folder = self._request, self.folder / job.name
+        shape = (request.nodes, request.ranks_per_node) if job.is_gang else (1, 1)
+        options = request.sbatch_options(*shape) | {"job-name": job.name}
+        if after:
+            options |= {"dependency": f"afterok:{after}", "kill-on-invalid-dep": "yes"}
+        frozen = tuple(self._code / package.name for package in self._placement.packages)
+        placement = replace(self._placement, packages=frozen, ranks_per_node=request.ranks_per_node)
+        file = folder / f"job-{uuid.uuid4().hex[:8]}.pickle"
+        write_bytes(file, pickle.dumps((job, placement)))
+        tasks = 1 if job.is_gang else min(request.ranks, job.piece_count)
+        order = {"file": str(file), "code": str(self._code), "tasks": tasks, "options": options}
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name == "SLURM_CONF" or not name.startswith(_OF_THIS_JOB)
+        }
+        command = [sys.executable, "-P", "-m", "infra.launch.slurm.sbatch"]
+        done = subprocess.run(command, input=json.dumps(order), capture_output=True, text=True, env=environment)
+        if done.returncode:
+            file.unlink()
+            raise UserError(f"Slurm refused to {job.title}: {done.stderr.strip()}\nCheck `slurm` in the site file.")
+        ids = json.loads(done.stdout)
+        write_json(folder / SUBMITTED, ids)
+        number = ids[0].partition("_")[0]
+        say(f"Submitted job {number}{f', an array of {tasks},' * (tasks > 1)} to {job.title}. Logs: {folder}")
+        return number
+
+    @cached_property
+    def _request(self) -> partitions.Request:
+        return partitions.resolve(self._placement)
+
+    @cached_property
+    def _code(self) -> Path:
+        """A copy of the code as it is now, shared by every submission of the same code."""
+        copy, digest = self.folder / "code" / uuid.uuid4().hex, hashlib.sha256()
+        self._placement.copy_code(copy)
+        for file in sorted(filter(Path.is_file, copy.rglob("*"))):
+            digest.update(os.fsencode(file.relative_to(copy)) + file.read_bytes())
+        frozen = copy.with_name(digest.hexdigest()[:16])
+        with suppress(OSError):  # it exists already
+            copy.rename(frozen)
+        remove_tree(copy)
+        return frozen

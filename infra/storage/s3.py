@@ -1,0 +1,255 @@
+"""`s3://bucket/key`, with the part of `pathlib.Path` that stages use. This is the only module that imports boto3.
+
+Credentials, the endpoint, retries, paging and multipart transfers are all boto3's own.
+"""
+
+import errno
+import io
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from infra.errors import Fault, UserError
+
+Result = TypeVar("Result")
+OUTAGE_WAITS_SECONDS = (1, 2, 4, 8, 15, 30, 60, 60)
+"""boto3 gives up within seconds, and does not retry a body that is cut short. These outlast a restart of the store."""
+
+_ABSENT = {"404", "NoSuchKey"}
+_LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
+_READ_BYTES = 8 * 2**20
+_creating_client = threading.Lock()
+_patient = threading.Event()
+
+
+def be_patient() -> None:
+    """Wait out an outage from now on. Until the store has answered once, a wrong address is likelier than one."""
+    _patient.set()
+
+
+class Status(NamedTuple):
+    st_size: int
+    st_mtime_ns: int
+
+
+@dataclass(frozen=True, order=True)
+class S3Path:
+    bucket: str
+    key: str = ""
+
+    @classmethod
+    def parse(cls, url: str) -> "S3Path":
+        bucket, _, key = url[len("s3://") :].partition("/")
+        if not bucket:
+            raise ValueError("it names no bucket, as s3://bucket/folder does")
+        return cls(bucket, "/".join(part for part in key.split("/") if part))
+
+    def __str__(self) -> str:
+        return f"s3://{self.bucket}/{self.key}".removesuffix("/")
+
+    def __truediv__(self, name: str) -> "S3Path":
+        return S3Path(self.bucket, self._prefix + name)
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2] or self.bucket
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.key).suffix
+
+    @property
+    def parent(self) -> "S3Path":
+        return S3Path(self.bucket, self.key.rpartition("/")[0])
+
+    def with_name(self, name: str) -> "S3Path":
+        return self.parent / name
+
+    def resolve(self) -> "S3Path":
+        return self
+
+    absolute = resolve
+
+    def stat(self) -> Status:
+        head = self._request(lambda s3: s3.head_object(Bucket=self.bucket, Key=self.key))
+        return _status(head["ContentLength"], head)
+
+    def is_file(self) -> bool:
+        with suppress(FileNotFoundError):
+            return bool(self.key and self.stat())
+        return False
+
+    def is_dir(self) -> bool:
+        page = self._request(lambda s3: s3.list_objects_v2(Bucket=self.bucket, Prefix=self._prefix, MaxKeys=1))
+        return bool(page.get("Contents"))
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def listing(self, *, deep: bool) -> dict[str, Status | None]:
+        """By name from here: every file below if `deep`, and else the children, of which folders have None."""
+
+        def read(s3: Any) -> dict[str, Status | None]:
+            found: dict[str, Status | None] = {}
+            scope = {"Bucket": self.bucket, "Prefix": self._prefix} | ({} if deep else {"Delimiter": "/"})
+            for page in s3.get_paginator("list_objects_v2").paginate(**scope):
+                found |= {folder["Prefix"][:-1]: None for folder in page.get("CommonPrefixes", ())}
+                found |= {file["Key"]: _status(file["Size"], file) for file in page.get("Contents", ())}
+            return found
+
+        # Web consoles mark a folder with an empty object whose key ends in a slash.
+        return {key.removeprefix(self._prefix): status for key, status in self._request(read).items() if key[-1] != "/"}
+
+    def iterdir(self) -> Iterator["S3Path"]:
+        return (self / name for name in self.listing(deep=False))
+
+    def glob(self, pattern: str) -> Iterator["S3Path"]:
+        """A pattern with a wildcard before its last part matches only files."""
+        parts = pattern.split("/")
+        literal = list(takewhile(lambda part: not set(part) & set("*?["), parts[:-1]))
+        folder, rest = self / "/".join(literal) if literal else self, parts[len(literal) :]
+        for name in folder.listing(deep=len(rest) > 1):
+            if name.count("/") == len(rest) - 1 and all(map(fnmatchcase, name.split("/"), rest)):
+                yield folder / name
+
+    def read_bytes(self) -> bytes:
+        return self._request(lambda s3: s3.get_object(Bucket=self.bucket, Key=self.key)["Body"].read())
+
+    def read_range(self, offset: int, size: int) -> bytes:
+        span = f"bytes={offset}-{offset + size - 1}"
+        return self._request(lambda s3: s3.get_object(Bucket=self.bucket, Key=self.key, Range=span)["Body"].read())
+
+    def open(self, mode: Literal["rb"]) -> io.BufferedReader:
+        return io.BufferedReader(_Ranges(self), _READ_BYTES)
+
+    def write_bytes(self, content: bytes, **conditions: str) -> None:
+        """A condition that fails, such as IfNoneMatch="*", is a FileExistsError."""
+        self._request(lambda s3: s3.put_object(Bucket=self.bucket, Key=self.key, Body=content, **conditions))
+
+    def refresh(self) -> None:
+        """Move the time of a small object, without bringing back one that was deleted meanwhile."""
+        stored = self._request(lambda s3: s3.get_object(Bucket=self.bucket, Key=self.key))
+        self.write_bytes(self._request(lambda _: stored["Body"].read(), once=True), IfMatch=stored["ETag"])
+
+    def upload(self, file: Path) -> None:
+        self._request(lambda s3: s3.upload_file(str(file), self.bucket, self.key))
+
+    def download(self, file: Path) -> None:
+        self._request(lambda s3: s3.download_file(self.bucket, self.key, str(file)))
+
+    def unlink(self, missing_ok: bool = True) -> None:
+        self._request(lambda s3: s3.delete_object(Bucket=self.bucket, Key=self.key))
+
+    def abort_uploads(self, spare: Callable[[str], bool]) -> None:
+        """The parts that killed writers sent are invisible, but are paid for."""
+
+        def abort(s3: Any) -> None:
+            for upload in s3.list_multipart_uploads(Bucket=self.bucket, Prefix=self._prefix).get("Uploads", ()):
+                if not spare(upload["Key"].removeprefix(self._prefix)):
+                    s3.abort_multipart_upload(Bucket=self.bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+
+        with suppress(UserError):  # many roles may not list uploads
+            self._request(abort)
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self.key}/" if self.key else ""
+
+    def _request(self, send: Callable[[Any], Result], *, once: bool = False) -> Result:
+        from boto3.exceptions import Boto3Error
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        for wait in (*(OUTAGE_WAITS_SECONDS if _patient.is_set() and not once else ()), None):
+            try:
+                with _creating_client:
+                    client = _client()
+                result = send(client)
+            except (Boto3Error, BotoCoreError, ClientError) as error:
+                if lasting := self._lasting_failure(error):
+                    raise lasting from None
+                if wait is None:
+                    raise Fault(
+                        f"Could not reach {self}: {str(error).rstrip('.')}. Check the store, and AWS_ENDPOINT_URL."
+                    ) from None
+                time.sleep(wait)
+            else:
+                be_patient()
+                return result
+        raise AssertionError("the last try returns or raises")
+
+    def _lasting_failure(self, error: BaseException) -> Exception | None:
+        """None for a failure that may pass."""
+        from botocore import exceptions
+
+        if isinstance(error.__context__, exceptions.ClientError):  # a transfer wraps the store's answer
+            error = error.__context__
+        credentials = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+        if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
+            return UserError(f"There are no credentials for {self}. {credentials}")
+        if isinstance(error, exceptions.ProfileNotFound | exceptions.ParamValidationError | exceptions.SSOError):
+            return UserError(f"Cannot use {self}: {' '.join(str(error).split())}")
+        if not isinstance(error, exceptions.ClientError):
+            return None
+        code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
+        if code in _ABSENT:
+            return FileNotFoundError(errno.ENOENT, "No such object", str(self))
+        if code in _LOST_RACE:
+            return FileExistsError(errno.EEXIST, "Another writer came first", str(self))
+        if code == "NoSuchBucket":
+            return UserError(f"There is no bucket `{self.bucket}`. Create it, or check its name and AWS_ENDPOINT_URL.")
+        if status in (401, 403) or code == "ExpiredToken":
+            return UserError(f"Access to {self} is refused ({code}). {credentials}")
+        passing = status >= 500 or status in (408, 429) or code in ("RequestTimeout", "NoSuchUpload")
+        return None if passing else UserError(f"The store refused a request for {self}: {error}")
+
+
+@cache
+def _client() -> Any:
+    import boto3
+    from botocore.config import Config
+
+    try:
+        return boto3.session.Session().client("s3", config=Config(max_pool_connections=64))
+    except ValueError as error:
+        raise UserError(f"{error}. AWS_ENDPOINT_URL must start with http:// or https://.") from None
+
+
+def _status(size: int, described: dict) -> Status:
+    return Status(size, int(described["LastModified"].timestamp()) * 10**9)
+
+
+class _Ranges(io.RawIOBase):
+    """Each read is a request of its own, so a dropped connection costs one buffer and not the whole object."""
+
+    def __init__(self, path: S3Path) -> None:
+        self._path, self._size, self._position = path, path.stat().st_size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readall(self) -> bytes:
+        return self._take(self._size)
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._take(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def _take(self, most: int) -> bytes:
+        size = min(most, self._size - self._position)
+        content = self._path.read_range(self._position, size) if size > 0 else b""
+        self._position += len(content)
+        return content

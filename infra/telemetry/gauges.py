@@ -1,0 +1,32 @@
+"""What this process has to show. Setting a gauge is one dictionary entry; the exporter reads them when scraped."""
+
+import time
+from collections.abc import Callable, Iterable
+
+Value = float | Callable[[], float]
+Labelled = Callable[[], Iterable[tuple[dict[str, str], float]]]
+
+plain: dict[str, Value] = {}
+labelled: dict[str, Labelled] = {}
+_last_progress = time.monotonic()
+
+
+def show(**values: Value) -> None:
+    plain.update(values)
+
+
+def note_progress(done: float, total: float) -> None:
+    global _last_progress
+    _last_progress = time.monotonic()
+    plain["progress_done"], plain["progress_total"] = done, total
+
+
+def seconds_since_progress() -> float:
+    return time.monotonic() - _last_progress
+
+
+def reset() -> None:
+    plain.clear()
+    labelled.clear()
+    note_progress(0, 0)
+    show(seconds_since_progress=seconds_since_progress)

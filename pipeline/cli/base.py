@@ -1,0 +1,108 @@
+"""What the verbs share: where their jobs run, and how they are handed over."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import PositiveInt
+
+import dit
+import infra
+import pipeline
+from infra.errors import UserError
+from infra.launch import ray, stop
+from infra.launch.jobs import Job, Machines, every
+from infra.launch.placement import LauncherName, Placement
+from infra.launch.slurm import script, this_job
+from infra.storage.files import Location
+from infra.telemetry.terminal import say
+from pipeline.settings.base import Settings
+from pipeline.settings.site import Site, site_file
+
+_PACKAGES = tuple(Path(package.__path__[0]) for package in (dit, infra, pipeline))
+
+
+class Command(Settings):
+    def run(self, site: Site) -> None:
+        raise NotImplementedError
+
+
+class Launched(Command):
+    launcher: LauncherName | None = None
+    """Where the work runs. Default: the site file's, or local; under `ray job submit`, ray."""
+    nodes: PositiveInt | None = None
+    """Machines for a job, under Slurm or Ray. Default: one."""
+    ranks_per_node: PositiveInt | None = None
+    """Processes on each. Default: one for each GPU, or one."""
+    detach: bool = False
+    """Under Slurm, submit and return without waiting."""
+    dry_run: bool = False
+    """Check the request and print what would be done, without doing it."""
+
+    def placement(self, site: Site, nodes: int | None = None, ranks_per_node: int | None = None) -> Placement:
+        """The arguments are a sweep file's, which stand between the site file and the flags."""
+        launcher = self.launcher or ("ray" if ray.is_ray_job() else site.launcher)
+        if self.detach and launcher != "slurm":
+            raise UserError(f"--detach needs --launcher slurm. Under {launcher}, this command is what runs the jobs.")
+        logs = site.slurm.logs or (site.runs if isinstance(site.runs, Path) else Path()) / "slurm"
+        return Placement(
+            launcher=launcher,
+            nodes=self.nodes or (None if launcher == "local" else nodes or site.nodes),
+            ranks_per_node=self.ranks_per_node or ranks_per_node or site.ranks_per_node,
+            cpus_per_rank=site.cpus_per_rank,
+            detach=self.detach,
+            sbatch_options=site.slurm.for_sbatch(),
+            jobs_folder=logs,
+            packages=_PACKAGES,
+            fruitless_restarts=site.fruitless_restarts,
+            stall_seconds=60 * site.stall_minutes,
+            prometheus_targets=site.prometheus.targets if site.prometheus.enabled else None,
+            prometheus_address=site.prometheus.address,
+        )
+
+    def launch_one(self, site: Site, make: Callable[[], Job], then: Callable[[Any], None] | None = None) -> None:
+        """One stage, whose result goes to `then`. In a batch script, --launcher slurm means this job's own nodes."""
+        placement = self.placement(site)
+        if placement.launcher == "slurm" and this_job.is_batch_step() and not self.dry_run:
+            stop.hold_back()  # until there is a job to requeue
+            if self.nodes not in (None, this_job.nodes()):
+                raise UserError(f"This job has {this_job.nodes()} nodes. Give --nodes to sbatch, before the script.")
+            script.freeze_and_run(make(), placement, sys.argv[1:], then)
+        job = make()
+        from infra.launch.execute import foresee
+
+        if self.dry_run:
+            show_plan(job, foresee(placement))
+        elif (result := launch([job], placement).get(job.name)) and then:
+            then(result)
+
+
+def launch(jobs: Sequence[Job], placement: Placement) -> dict[str, Any]:
+    from infra.launch.execute import execute
+
+    for job in every(jobs):
+        check_lasting(job.out)
+    return execute(jobs, placement)
+
+
+def check_lasting(folder: Location) -> None:
+    if ray.has_working_dir() and isinstance(folder, Path) and folder.resolve().is_relative_to(Path.cwd()):
+        raise UserError(
+            f"{folder} is inside Ray's temporary copy of --working-dir, which Ray deletes. "
+            f"Give absolute paths or s3://, as `data` and `runs` in {site_file()} or as flags."
+        )
+
+
+def show_plan(job: Job, machines: Machines) -> None:
+    if finished := job.finished():
+        say(finished)
+    else:
+        show_settings(job.stage, job.plan(machines).settings)
+
+
+def show_settings(stage: str, settings: dict[str, Any]) -> None:
+    print(yaml.safe_dump({stage: settings}, sort_keys=False, allow_unicode=True), end="")

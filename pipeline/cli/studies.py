@@ -1,0 +1,155 @@
+"""The verbs that chain stages: a whole recipe, and a sweep."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat
+
+from infra.errors import UserError
+from infra.launch.jobs import Job, every
+from infra.launch.placement import Placement
+from infra.launch.slurm import partitions
+from infra.storage.files import Location
+from pipeline.cli.base import Launched, check_lasting, launch, show_plan, show_settings
+from pipeline.cli.flags import POSITIONAL
+from pipeline.cli.scores import show_scores
+from pipeline.folders import SAMPLES
+from pipeline.manifests import MANIFEST
+from pipeline.results.scores import RUN
+from pipeline.settings.base import AnyPath, LocalPath
+from pipeline.settings.recipe import Recipe, resolve
+from pipeline.settings.site import Site, site_file
+
+
+class Run(Recipe, Launched):
+    """Encode, train, sample, score and report, doing only what is not done yet.
+
+    Example: dit run quickstart --out runs/quickstart
+    """
+
+    recipe: Annotated[str, POSITIONAL]
+    """A YAML file, or one of quickstart, dit-xl2-256 and dit-xl2-512."""
+    out: AnyPath | None = None
+    """Gets latents/, run/, samples/ and report.html. Default: the recipe's name in the site's runs folder."""
+    data: AnyPath | None = None
+    """Where the latent shards are or go. Default: OUT/latents, or for the site's ImageNet its data folder."""
+    as_json: bool = Field(False, alias="json")
+    """Print the score as JSON."""
+
+    def run(self, site: Site) -> None:
+        recipe, placement = resolve(site, self.recipe, self.given(Recipe)), self.placement(site)
+        source, name = _source(recipe, site), Path(self.recipe).stem
+        out = self.out or site.runs / name
+        data = self.data or (out / "latents" if recipe.source else site.latents_folder(None, recipe.encode.size))
+        from infra.launch.execute import foresee
+        from pipeline.results.report import refresh_report
+        from pipeline.sources.folders import open_source
+        from pipeline.stages.chains import Chains, check_references
+        from pipeline.stages.choices import choose_compile
+        from pipeline.stages.encode import Encode
+        from pipeline.stages.train import plan_execution
+        from pipeline.trials import Variant, to_train
+
+        # What a late stage would refuse is refused now, not after weeks of training.
+        encode = Encode.of(open_source(source), data, recipe.encode)
+        config, machines = recipe.model.config(recipe.encode.size, len(encode.source.classes)), foresee(placement)
+        plan_execution(recipe.train, config, machines)
+        choose_compile(recipe.sample.compile, machines.hardware)
+        recipe.sample.check(config.classes, can_guide=recipe.train.label_dropout > 0)
+        trial = to_train(name, recipe, [Variant("", recipe)], data, out / RUN, out / SAMPLES)
+        (train,) = Chains(site, source, _report_by_jobs(out, placement)).of(trial)
+        check_references([trial], [train], thorough=not self.dry_run and not train.progress())
+
+        if self.dry_run:
+            show_plan(encode, machines)
+            if (data / MANIFEST).is_file():
+                show_plan(train, machines)
+            else:
+                show_settings("train", {"model": config.model_dump(mode="json"), "train": _plain(recipe, "train")})
+            show_settings("sample", _plain(recipe, "sample"))
+            show_settings("fid", _plain(recipe, "fid"))
+            return
+        train, last = _always_score_last(train)
+        results = launch([replace(encode, followers=(train,))], placement)
+        if not placement.detach:
+            refresh_report(out)
+            show_scores(results[last.name], self.as_json)
+
+
+class Sweep(Recipe, Launched):
+    """Train, sample and score every trial of a sweep file, doing only what is not done yet.
+
+    Example: dit sweep sweeps/scaling.yaml --dry-run
+    """
+
+    file: Annotated[LocalPath, POSITIONAL]
+    """The sweep. Flags override it in every trial."""
+    out: AnyPath | None = None
+    """Gets a folder for each trial, and report.html. Default: the file's name in the site's runs folder."""
+    data: AnyPath | None = None
+    """Where the latent shards are or go. Default: OUT/latents, or for the site's ImageNet its data folder."""
+    tflops: PositiveFloat = 250
+    """The rate of one GPU that a dry run's estimate assumes."""
+
+    def run(self, site: Site) -> None:
+        from pipeline.sweeps import estimate, sweep
+
+        plan = sweep.Sweep.read(self.file, site, self.given(Recipe), self.out, self.data)
+        placement = self.placement(site, plan.file.nodes, plan.file.ranks_per_node)
+        if self.dry_run:
+            if placement.launcher == "slurm":
+                partitions.resolve(placement)
+            print(estimate.estimate(plan, self.tflops))
+            return
+        from infra.launch.execute import foresee
+        from pipeline.results.report import refresh_report
+        from pipeline.results.runs import record_sweep
+        from pipeline.sources.folders import open_source
+        from pipeline.stages.chains import Chains, check_references
+        from pipeline.stages.encode import Encode
+
+        check_lasting(plan.out)
+        foresee(placement)
+        trials, report = [member.trial for member in plan.largest_first()], _report_by_jobs(plan.out, placement)
+        encodes = any(trial.trains for trial in trials) and (plan.recipe.source or not (plan.data / MANIFEST).is_file())
+        source = _source(plan.recipe, site) if encodes else None
+        trainings = [job for trial in trials if trial.trains for job in Chains(site, source, report).of(trial)]
+        others = [job for trial in trials if not trial.trains for job in Chains(site, None, report).of(trial)]
+        check_references(trials, trainings + others, thorough=True)
+        if source:
+            encode = Encode.of(open_source(source), plan.data, plan.recipe.encode)
+            trainings = [replace(encode, followers=tuple(trainings))]
+        record_sweep(plan.out, [(member.trial.name, member.folder, member.trial.run) for member in plan.members])
+        try:
+            launch(trainings + others, placement)
+        except Exception:
+            refresh_report(plan.out)
+            raise
+        if not placement.detach:
+            refresh_report(plan.out)
+
+
+def _source(recipe: Recipe, site: Site) -> Location:
+    if source := recipe.source or site.imagenet:
+        return source
+    raise UserError(f"The recipe names no source. Give --source, or set `imagenet:` in {site_file()}.")
+
+
+def _report_by_jobs(out: Location, placement: Placement) -> Location | None:
+    """Slurm's jobs outlive this command, so they keep the report up to date themselves."""
+    return out if placement.launcher == "slurm" else None
+
+
+def _plain(recipe: Recipe, section: str) -> dict:
+    return recipe.model_dump(mode="json")[section]
+
+
+def _always_score_last(train: Job) -> tuple[Job, Job]:
+    """Its score is what the command prints, so that job runs even if all that it does is find the stored one."""
+    *earlier, sample = train.followers
+    (score,) = every(sample.followers)
+    score = replace(score, trusts_stored=False)  # type: ignore[call-arg]
+    return replace(train, followers=(*earlier, replace(sample, followers=(score,)))), score

@@ -1,0 +1,1 @@
+"""Where runs stand and what they scored, read from their folders. Nothing here imports torch."""

@@ -1,0 +1,66 @@
+"""The DiT paper's scores (arXiv 2212.09748), and whether one of ours was measured in the same way."""
+
+from typing import Any
+
+from dit.models.config import PAPER_MODELS, DiTConfig
+from pipeline.results.scores import StoredScore
+
+IMAGENET_IMAGES = 1_281_167
+_TRAINING = {
+    "global_batch": 256,
+    "learning_rate": 1e-4,
+    "warmup_steps": 0,
+    "decay_steps": None,
+    "betas": [0.9, 0.999],
+    "weight_decay": 0,
+    "clip_norm": None,
+    "ema_decay": 0.9999,
+    "label_dropout": 0.1,
+}
+_SCALING = {
+    "S/8": 153.60, "S/4": 100.41, "S/2": 68.40,
+    "B/8": 122.74, "B/4": 68.38, "B/2": 43.47,
+    "L/8": 118.87, "L/4": 45.64, "L/2": 23.33,
+    "XL/8": 106.41, "XL/4": 43.01, "XL/2": 19.47,
+    "XL/2 in-context": 35.24, "XL/2 cross-attention": 26.14, "XL/2 adaln": 25.21,
+}  # fmt: skip
+_HEADLINE = {"fid": 2.27, "sfid": 4.60, "inception_score": 278.24, "precision": 0.83, "recall": 0.57}
+
+# (model, image size, training step, samples, sampling steps, guidance, guided channels, decoder)
+_SCORES: dict[tuple, dict[str, float]] = {
+    **{(model, 256, 400_000, 50_000, 250, 1, None, "mse"): {"fid": fid} for model, fid in _SCALING.items()},
+    ("XL/2", 256, 400_000, 10_000, 128, 1, None, "mse"): {"fid": 23.7},
+    ("L/2", 256, 400_000, 10_000, 1000, 1, None, "mse"): {"fid": 25.9},
+    ("XL/2", 256, 7_000_000, 50_000, 250, 1, None, "ema"): {"fid": 9.62},
+    ("XL/2", 256, 7_000_000, 50_000, 250, 1.25, 3, "ema"): {"fid": 3.22},
+    ("XL/2", 256, 7_000_000, 50_000, 250, 1.5, 3, "ema"): _HEADLINE,
+    ("XL/2", 256, 7_000_000, 50_000, 250, 1.375, 4, "ema"): {"fid": 2.20},
+    ("XL/2", 256, 7_000_000, 50_000, 250, 1.5, 3, "mse"): {"fid": 2.30},
+    ("XL/2", 512, 3_000_000, 50_000, 250, 1.5, 3, "ema"): {"fid": 3.04},
+}
+
+
+def paper_values(run_settings: dict[str, Any], score: StoredScore) -> dict[str, float]:
+    """Empty unless the data, model, training, sampling, network and reference are all the paper's."""
+    sampling, reference, model = score.sampling, score.record["reference"], DiTConfig(**run_settings["model"])
+    same = (
+        run_settings["data"]["images"] == IMAGENET_IMAGES
+        and (model.classes, model.dropout) == (1000, 0)
+        and _TRAINING.items() <= run_settings["train"].items()
+        and (sampling["sampler"], sampling["labels"], sampling["classes"]) == ("ddpm", "random", None)
+        and sampling["weights"]["kind"] == "ema"
+        and score.record["features"]["name"] == "inception"
+        and reference["statistics"] == "stored"
+        and f"VIRTUAL_imagenet{model.image_size}" in reference["location"].rpartition("/")[2]
+    )
+    channels = None if sampling["guidance"] == 1 else sampling["guided_channels"]
+    decoder = sampling["decoder"].removeprefix("stabilityai/sd-vae-ft-")
+    protocol = (sampling["count"], sampling["steps"], sampling["guidance"], channels, decoder)
+    return _SCORES.get((_name(model), model.image_size, score.step, *protocol), {}) if same else {}
+
+
+def _name(model: DiTConfig) -> str | None:
+    for name, shape in PAPER_MODELS.items():
+        if shape.items() <= model.model_dump().items():
+            return name if model.conditioning == "adaln-zero" else f"{name} {model.conditioning}"
+    return None

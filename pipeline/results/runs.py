@@ -1,0 +1,87 @@
+"""Finding the runs in a folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from dit.models.config import DiTConfig
+from infra.background import ahead
+from infra.errors import UserError
+from infra.storage.files import Location, locate, read_json, subfolders_and_files
+from pipeline.folders import SAMPLES, SETTINGS
+from pipeline.manifests import Stored
+from pipeline.results.scores import RUN, samples_homes
+
+SWEEP = "sweep.json"
+_DEPTH = 3  # the runs folder, a sweep, a trial
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    folder: Location
+    samples_homes: tuple[Location, ...]
+
+    @cached_property
+    def settings(self) -> dict[str, Any] | None:
+        """None for a trial that has not started."""
+        try:
+            return Stored.from_file(self.folder / SETTINGS, "run").settings
+        except FileNotFoundError:
+            return None
+
+    @property
+    def model(self) -> DiTConfig:
+        assert self.settings
+        return DiTConfig(**self.settings["model"])
+
+
+def record_sweep(out: Location, trials: Sequence[tuple[str, Location, Location]]) -> None:
+    """Each trial's name, its folder in the sweep, and its run."""
+    listed = [
+        {"name": name, "folder": folder.name, "run": None if run == folder / RUN else str(run.resolve())}
+        for name, folder, run in trials
+    ]
+    Stored(kind="sweep", settings={"trials": listed}).to_file(out / SWEEP)
+
+
+def find_runs(folder: Location) -> list[Run]:
+    if not (runs := _search(folder.resolve(), "", _DEPTH)):
+        problem = "holds no run" if folder.exists() else "does not exist"
+        raise UserError(f"{folder} {problem}. Give a run, a sweep, or a folder of them.")
+    return runs
+
+
+def _search(folder: Location, name: str, depth: int) -> list[Run]:
+    subfolders, files = subfolders_and_files(folder)
+    if SWEEP in files:
+        trials = Stored.from_file(folder / SWEEP, "sweep").settings["trials"]
+        return [
+            Run(
+                f"{name}/{trial['name']}" if name else trial["name"],
+                locate(trial["run"]) if trial["run"] else folder / trial["folder"] / RUN,
+                (folder / trial["folder"] / SAMPLES,),
+            )
+            for trial in trials
+        ]
+    if SETTINGS in files:
+        if not _is_run(folder):
+            return []
+        own_name = folder.parent.name if folder.name == RUN else folder.name
+        name = name.removesuffix(f"/{RUN}") if name not in ("", RUN) else own_name
+        return [Run(name, folder, samples_homes(folder))]
+    children = sorted(child for child in subfolders if (depth or child == RUN) and not child.startswith("."))
+
+    def search(child: str) -> list[Run]:
+        return _search(folder / child, f"{name}/{child}" if name else child, max(0, depth - 1))
+
+    return [run for runs in ahead(search, children, threads=8, depth=16) for run in runs]
+
+
+def _is_run(folder: Location) -> bool:
+    """Other programs call their files settings.json too."""
+    try:
+        return read_json(folder / SETTINGS, {}).get("kind") == "run"
+    except (ValueError, AttributeError):
+        return False

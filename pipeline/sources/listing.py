@@ -1,0 +1,76 @@
+"""The images below a folder, in the same order on a disk and on S3."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from infra.background import ahead
+from infra.errors import UserError
+from infra.storage.files import Location
+from infra.storage.s3 import S3Path
+from pipeline.sources.pixels import Unreadable, open_image
+from pipeline.sources.source import Entry
+
+# A file named like this is an image even if it does not open: it must be reported, not passed over.
+_IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif", ".jxl", ".tga", ".exr", ".psd", ".dng"),
+)
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "lost+found"}
+
+
+def list_images(root: Location) -> tuple[list[Entry], list[str]]:
+    """The images, unlabelled and sorted folder by folder, and the names of the other files."""
+    images, others = [], []
+    for entry in _on_s3(root) if isinstance(root, S3Path) else _on_disk(root):
+        if entry.name.lower().endswith(_IMAGE_SUFFIXES) or _opens(root / entry.name):
+            images.append(entry)
+        else:
+            others.append(entry.name)
+    return images, others
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _LITTER
+
+
+def _on_s3(root: S3Path) -> Iterator[Entry]:
+    for name, status in sorted(root.listing(deep=True).items(), key=lambda item: item[0].split("/")):
+        if status and all(map(_is_visible, name.split("/"))):
+            yield Entry(name, 0, *status)
+
+
+def _on_disk(root: Path) -> Iterator[Entry]:
+    def entries_in(item: os.DirEntry) -> list[Entry]:
+        files = _walk(item, item.name, (str(root),))
+        statuses = ((name, file.stat(follow_symlinks=file.is_file())) for name, file in files)
+        return [Entry(name, 0, status.st_size, status.st_mtime_ns) for name, status in statuses]
+
+    for entries in ahead(entries_in, _children(str(root)), threads=8, depth=32):
+        yield from entries  # a broken link among them is reported when it is opened
+
+
+def _children(folder: str) -> list[os.DirEntry]:
+    with os.scandir(folder) as listing:
+        return sorted((item for item in listing if _is_visible(item.name)), key=lambda item: item.name)
+
+
+def _walk(item: os.DirEntry, name: str, parents: tuple[str, ...]) -> Iterator[tuple[str, os.DirEntry]]:
+    if not item.is_dir():
+        if item.is_symlink() and not item.is_file() and not name.lower().endswith(_IMAGE_SUFFIXES):
+            raise UserError(f"{item.path} is a link to nothing, and may stand for a class. Repair or remove it.")
+        yield name, item
+        return
+    target = os.path.realpath(item.path)
+    if target in parents:
+        raise UserError(f"{item.path} is a link to a folder that contains it. Remove the link.")
+    for child in _children(item.path):
+        yield from _walk(child, f"{name}/{child.name}", (*parents, target))
+
+
+def _opens(file: Location) -> bool:
+    if file.is_file():
+        with suppress(Unreadable), open_image(file):
+            return True
+    return False

@@ -1,0 +1,95 @@
+"""Trials as trees of jobs: encode, then train, and for each chosen checkpoint sample, then score."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dit.weights.native import checkpoint_folder
+from infra.errors import UserError
+from infra.launch.jobs import Job, every
+from infra.storage.files import Location, locate
+from pipeline.manifests import MANIFEST
+from pipeline.scoring.networks import Network
+from pipeline.settings.recipe import Recipe
+from pipeline.settings.site import Site
+from pipeline.shards.format import ShardManifest
+from pipeline.stages.fid import Score, open_reference, uses_stored_statistics
+from pipeline.stages.sample import Sample
+from pipeline.stages.train import Train
+from pipeline.trials import Evaluation, Trial
+
+
+@dataclass(frozen=True)
+class Chains:
+    site: Site
+    source: Location | None = None
+    """Of the latents, if those may not exist yet."""
+    report: Location | None = None
+
+    def of(self, trial: Trial, *, submits_last: bool = False) -> list[Job]:
+        """With `submits_last`, the trainer starts even the last evaluation, which otherwise is queued behind it."""
+        recipe = trial.recipe
+        followers = []
+        for evaluation in trial.evaluations:
+            job = self._evaluate(trial, evaluation)
+            if trial.trains and (submits_last or evaluation.step != recipe.train.steps):
+                job = replace(job, needs=checkpoint_folder(trial.run, evaluation.step) / MANIFEST)
+            followers.append(job)
+        if not trial.trains:
+            return followers
+        train = Train(
+            out=trial.run,
+            label=trial.name,
+            data=trial.data,
+            size=recipe.encode.size,
+            model=recipe.model,
+            settings=recipe.train,
+            scratch=self.site.scratch,
+            followers=tuple(followers),
+        )
+        return [train]
+
+    def _evaluate(self, trial: Trial, evaluation: Evaluation) -> Job:
+        label, scores = f"{trial.name} {evaluation.name}".strip(), []
+        for recipe in evaluation.scorings:
+            if recipe.fid.size not in (None, trial.recipe.encode.size):
+                raise UserError("`fid.size` crops only image folders, and these are samples. Leave it out.")
+            reference, is_source = self._reference(trial, recipe)
+            scores.append(
+                Score(
+                    out=evaluation.samples,
+                    label=label,
+                    reference=reference,
+                    settings=recipe.fid,
+                    encoded_as=trial.data if is_source else None,
+                    trusts_stored=True,
+                    report=self.report,
+                )
+            )
+        settings = evaluation.settings
+        return Sample(out=evaluation.samples, label=label, model=trial.run, settings=settings, followers=tuple(scores))
+
+    def _reference(self, trial: Trial, recipe: Recipe) -> tuple[Location, bool]:
+        """The recipe's; or for ImageNet the site's; or else the images that the run was trained on."""
+        site, size = self.site, trial.recipe.encode.size
+        if recipe.reference:
+            return recipe.reference, False
+        if size in site.references and trial.data.resolve() == site.latents_folder(None, size).resolve():
+            return site.references[size], False
+        source = self.source or locate(ShardManifest.read(trial.data, "latents").settings["source"]["location"])
+        if size in site.references and site.imagenet and source.resolve() == site.imagenet.resolve():
+            return site.references[size], False
+        return source, True
+
+
+def check_references(trials: Sequence[Trial], jobs: Sequence[Job], *, thorough: bool) -> None:
+    """What scoring would refuse is refused now, and not after weeks of training. `thorough` may download weights."""
+    sizes = {evaluation.samples: trial.recipe.encode.size for trial in trials for evaluation in trial.evaluations}
+    scores = [job for job in every(jobs) if isinstance(job, Score)]
+    for source in {job.reference for job in scores if job.encoded_as}:
+        if not (str(source).startswith("embedded:") or source.exists()):
+            raise UserError(f"{source}, which the samples would be scored against, does not exist. Give a `reference`.")
+    for location, settings, size in {(j.reference, j.settings, sizes[j.out]) for j in scores if not j.encoded_as}:
+        reference = open_reference(location, size)
+        if thorough:
+            uses_stored_statistics(reference, Network.fetch(settings))
+            reference.check(settings.reference_count or reference.count)

@@ -1,0 +1,84 @@
+"""A sweep file: a recipe, with the changes that make its trials and its evaluations."""
+
+import math
+import re
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import PositiveInt, field_validator
+
+from infra.errors import UserError
+from pipeline.folders import flatten
+from pipeline.settings.base import AnyPath, merge, validate
+from pipeline.settings.recipe import Recipe, RecipeFile
+
+MOST_CHANGES = 1000
+_LONGEST_FOLDER_NAME = 100
+
+
+class SweepFile(RecipeFile):
+    trials: Any = None
+    """Changes to `model` and `train`: a grid of `setting: [values]`, or a list of `setting: value` mappings."""
+    evaluations: Any = None
+    """Changes to `sample` and `fid`, in the same two forms."""
+    runs: list[AnyPath] = []  # noqa: RUF012
+    """Existing runs or sweeps, to evaluate without training."""
+    out: AnyPath | None = None
+    data: AnyPath | None = None
+    nodes: PositiveInt | None = None
+    """For each trial."""
+    ranks_per_node: PositiveInt | None = None
+
+    @field_validator("runs", mode="before")
+    @classmethod
+    def _one_or_many(cls, runs: Any) -> Any:
+        return [runs] if isinstance(runs, str) else runs
+
+
+class Change(NamedTuple):
+    name: str
+    layer: dict[str, Any]
+
+
+def changes(given: Any, key: str, sections: tuple[str, ...], file: Path) -> list[Change]:
+    """With nothing given there is one change, which changes nothing."""
+    origin = f"{file}, `{key}`"
+    if isinstance(given, dict):
+        grid = {name: values if isinstance(values, list) else [values] for name, values in flatten(given).items()}
+        count = math.prod(map(len, grid.values()))
+        if not 0 < count <= MOST_CHANGES:
+            raise UserError(f"{origin}: the grid has {count:,} points. It must have from 1 to {MOST_CHANGES:,}.")
+        entries = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+    elif given is None:
+        entries = [{}]
+    elif isinstance(given, list) and 0 < len(given) <= MOST_CHANGES and all(isinstance(e, dict) for e in given):
+        entries = [flatten(entry) for entry in given]
+    else:
+        raise UserError(
+            f"{origin}: it should be a grid of `setting: [values]`, or a list of up to {MOST_CHANGES:,} "
+            "entries such as `- {setting: value}`."
+        )
+    return [_change(entry, sections, origin) for entry in entries]
+
+
+def _change(entry: dict[str, Any], sections: tuple[str, ...], origin: str) -> Change:
+    name = entry.pop("name", None)
+    layer = validate(Recipe, merge(*(_nested(setting, value) for setting, value in entry.items())), origin).given()
+    if foreign := [setting for setting in entry if setting.partition(".")[0] not in sections]:
+        raise UserError(f"{origin}: `{foreign[0]}` cannot vary here. Only {' and '.join(sections)} settings can.")
+    words = [
+        value if isinstance(value, str) else f"{setting.rpartition('.')[2]}={value}"
+        for setting, value in entry.items()
+        if setting != "sample.step" and not setting.startswith("fid.")  # those do not make other samples
+    ]
+    return Change(" ".join(words) if name is None else str(name), layer)
+
+
+def _nested(setting: str, value: Any) -> dict[str, Any]:
+    section, _, rest = setting.partition(".")
+    return {section: _nested(rest, value) if rest else value}
+
+
+def folder_name(name: str) -> str:
+    return re.sub(r"[^\w.=+]+", "-", name).strip("-.").encode()[:_LONGEST_FOLDER_NAME].decode(errors="ignore")

@@ -1,0 +1,120 @@
+"""A sweep file, resolved into trials."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from dit.models.config import DiTConfig
+from dit.weights.native import checkpoints
+from infra.background import ahead
+from infra.errors import UserError
+from infra.storage.files import Location, locate
+from pipeline import costs
+from pipeline.folders import SAMPLES
+from pipeline.manifests import MANIFEST
+from pipeline.results.runs import Run, find_runs
+from pipeline.results.scores import RUN
+from pipeline.settings.base import validate
+from pipeline.settings.recipe import Recipe, combine, recipe_layers
+from pipeline.settings.site import Site
+from pipeline.settings.yaml_file import read_yaml
+from pipeline.shards.format import ShardManifest
+from pipeline.sweeps.file import Change, SweepFile, changes, folder_name
+from pipeline.trials import Trial, Variant, evaluations, to_train
+
+LATENTS = "latents"
+_IMAGENET_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class Member:
+    trial: Trial
+    folder: Location
+    model: DiTConfig
+
+    @property
+    def training_gflops(self) -> float:
+        train = self.trial.recipe.train
+        return costs.training_gflops(self.model, train.global_batch, train.steps) if self.trial.trains else 0
+
+
+@dataclass(frozen=True)
+class Sweep:
+    file: SweepFile
+    recipe: Recipe
+    """What all trials share."""
+    out: Location
+    data: Location
+    members: list[Member]
+    """In the file's order."""
+
+    @classmethod
+    def read(cls, path: Path, site: Site, flags: dict[str, Any], out: Location | None, data: Location | None) -> Self:
+        file = validate(SweepFile, read_yaml(path), str(path))
+        base = [*recipe_layers(file.base, path.parent), file.given(Recipe)]
+        recipe = combine(site, [*base, flags])
+        out = out or file.out or site.runs / path.stem
+        data = data or file.data or (out / LATENTS if recipe.source else site.latents_folder(None, recipe.encode.size))
+        ways = changes(file.evaluations, "evaluations", ("sample", "fid"), path)
+
+        def variants(*layers: dict[str, Any]) -> list[Variant]:
+            return [Variant(folder_name(way.name), combine(site, [*base, *layers, way.layer, flags])) for way in ways]
+
+        encoded = ShardManifest.read(data, "latents") if (data / MANIFEST).is_file() else None
+        classes = len(encoded.classes or ()) if encoded else recipe.model.classes or _IMAGENET_CLASSES
+
+        def trained(change: Change) -> Member:
+            name, own = change.name or path.stem, combine(site, [*base, change.layer, flags])
+            folder = out / folder_name(name)
+            try:
+                model = own.model.config(own.encode.size, classes if encoded else own.model.classes or classes)
+                trial = to_train(name, own, variants(change.layer), data, folder / RUN, folder / SAMPLES)
+                for evaluation in trial.evaluations:
+                    evaluation.settings.check(model.classes, can_guide=own.train.label_dropout > 0)
+            except UserError as error:
+                raise UserError(f"{path}, trial {name}: {error}") from None
+            return Member(trial, folder, model)
+
+        to_run = changes(file.trials, "trials", ("model", "train"), path) if file.trials or not file.runs else []
+        members = list(ahead(trained, to_run, threads=8, depth=16))
+        for entry in file.runs:
+            for run in find_runs(_among_runs(entry, site)):
+                name = f"{entry.name}/{run.name}" if len(file.runs) > 1 and run.name != entry.name else run.name
+                members.append(_existing(run, name, out / folder_name(name), recipe, variants()))
+        _check_folders(members, path)
+        return cls(file, recipe, out, data, members)
+
+    def largest_first(self) -> list[Member]:
+        return sorted(self.members, key=lambda member: (member.training_gflops, member.model.gflops), reverse=True)
+
+
+def _among_runs(entry: Location, site: Site) -> Location:
+    if not isinstance(entry, Path) or entry.is_absolute():
+        return entry
+    in_site = site.runs / str(entry)
+    if entry.exists() and in_site.exists() and entry.resolve() != in_site.resolve():
+        raise UserError(f"`runs` names {entry}, which is both here and in {site.runs}. Give the whole path.")
+    if not entry.exists() and not in_site.exists():
+        raise UserError(f"`runs` names {entry}, but there is no {in_site}. Train that first, or give its whole path.")
+    return entry if entry.exists() else in_site
+
+
+def _existing(run: Run, name: str, folder: Location, recipe: Recipe, variants: list[Variant]) -> Member:
+    """A run without the checkpoint fails in its own jobs, so that it does not hold up the others."""
+    if run.settings is None:
+        raise UserError(f"{run.folder} has not started training, so there is nothing to evaluate yet.")
+    newest = max(checkpoints(run.folder), default=run.settings["train"]["steps"])
+    sized = recipe.model_copy(update={"encode": recipe.encode.model_copy(update={"size": run.model.image_size})})
+    data, wanted = locate(run.settings["data"]["location"]), evaluations(variants, [newest], folder / SAMPLES)
+    return Member(Trial(name, sized, data, run.folder, wanted, trains=False), folder, run.model)
+
+
+def _check_folders(members: list[Member], path: Path) -> None:
+    uses = Counter(folder_name(member.trial.name) for member in members)
+    for member in members:
+        name = folder_name(member.trial.name)
+        if uses[name] > 1 or name in ("", LATENTS):
+            raise UserError(
+                f"{path}: the trial `{member.trial.name}` has no folder of its own. Give it another `name`."
+            )

@@ -1,0 +1,74 @@
+"""A trial is one run, and the samples and scores that are wanted of it. `stages.chains` makes its jobs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dit.weights.native import checkpoints
+from infra.errors import UserError
+from infra.storage.files import Location
+from pipeline.settings.recipe import Recipe
+from pipeline.settings.stages import SampleSettings
+
+
+class Variant(NamedTuple):
+    name: str
+    """Of its changes to `sample`. Variants of one name share their samples."""
+    recipe: Recipe
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    name: str
+    samples: Location
+    step: int
+    settings: SampleSettings
+    scorings: list[Recipe]
+    """Their `fid` and `reference` count."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    recipe: Recipe
+    data: Location
+    run: Location
+    evaluations: list[Evaluation]
+    trains: bool = True
+
+
+def evaluations(variants: Sequence[Variant], steps: Sequence[int], home: Location) -> list[Evaluation]:
+    """Each variant at `steps`, unless it names its own."""
+    found: dict[tuple[int, str], Evaluation] = {}
+    for name, recipe in variants:
+        if recipe.sample.count < 2:
+            raise UserError("A score needs at least 2 samples. Raise `sample.count`.")
+        for step in [recipe.sample.step] if recipe.sample.step else steps:
+            folder = f"step-{step:08d}-{name}".removesuffix("-")
+            settings = recipe.sample.model_copy(update={"step": step})
+            evaluation = found.setdefault((step, name), Evaluation(folder, home / folder, step, settings, []))
+            if evaluation.settings != settings:
+                raise UserError(f"Two evaluations would both write {folder}. Give each a `name`.")
+            if recipe not in evaluation.scorings:
+                evaluation.scorings.append(recipe)
+    return sorted(found.values(), key=lambda evaluation: evaluation.step)
+
+
+def to_train(
+    name: str, recipe: Recipe, variants: Sequence[Variant], data: Location, run: Location, home: Location
+) -> Trial:
+    """It is scored every `score_every` steps, as far as those checkpoints are there or to come, and at the end."""
+    train, saved = recipe.train, checkpoints(run)
+
+    def will_exist(step: int) -> bool:
+        return step in saved or (step > max(saved, default=0) and train.keeps_snapshot_of(step))
+
+    period = train.score_every or train.steps
+    wanted = evaluations(variants, [*filter(will_exist, range(period, train.steps, period)), train.steps], home)
+    for evaluation in wanted:
+        if not will_exist(evaluation.step):
+            raise UserError(
+                f"Step {evaluation.step:,} of {run} is to be sampled, but the run keeps no checkpoint of that step. "
+                "Choose another `sample.step`, or for a new run a `train.snapshot_every` that divides it."
+            )
+    return Trial(name, recipe, data, run, wanted)
