@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import webdataset
+import yaml
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -155,3 +156,10 @@ def encoded(image, format, **options):
     buffer = io.BytesIO()
     image.save(buffer, format, **options)
     return buffer.getvalue()
+
+
+def write_sweep(recipe, latents, **content):
+    evaluation = {"sample": {"count": 4, "steps": 2, "shard_size": 2}, "fid": {"features": "dinov2-small"}}
+    file = Path("sweep.yaml")
+    file.write_text(yaml.safe_dump({"base": str(recipe), "data": str(latents)} | evaluation | content, sort_keys=False))
+    return file

@@ -18,7 +18,7 @@ def show(**values: Value) -> None:
 def note_progress(done: float, total: float) -> None:
     global _last_progress
     _last_progress = time.monotonic()
-    plain["progress_done"], plain["progress_total"] = done, total
+    plain["progress_done"], plain["progress_goal"] = done, total
 
 
 def seconds_since_progress() -> float:

@@ -77,7 +77,9 @@ class _Gauges:
             name: [({}, value() if callable(value) else value)] for name, value in gauges.plain.copy().items()
         }
         for name, samples in (series | {name: read() for name, read in gauges.labelled.copy().items()}).items():
-            metric = Metric(f"dit_{name}", name.replace("_", " ").capitalize(), "gauge")
+            family = name.removesuffix("_total")
+            kind = "gauge" if family == name else "counter"
+            metric = Metric(f"dit_{family}", family.replace("_", " ").capitalize(), kind)
             for labels, value in samples:
-                metric.add_sample(metric.name, self.labels | labels, value)
+                metric.add_sample(f"dit_{name}", self.labels | labels, value)
             yield metric

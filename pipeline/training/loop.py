@@ -113,7 +113,7 @@ class Trainer:
         return Engine(model, loss, example, adamw, self.execution, rank, state)
 
     def _open_log(self) -> MetricsLog:
-        gauges.show(restarts=self.restarts, skipped_steps=0)
+        gauges.show(restarts=self.restarts, skipped_steps_total=0)
         gauges.labelled.update(ScoreGauges(self.run).by_name())
         _note_checkpoint(self.first_step)
         return MetricsLog(self.run, self.first_step, self.lease)

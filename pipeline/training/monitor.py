@@ -53,6 +53,9 @@ class Monitor:
         for row in (table / dist.get_world_size()).tolist():
             self._window.append(dict(zip(names, row, strict=True)))
             self._skips_in_a_row = 0 if self._window[-1]["applied"] else self._skips_in_a_row + 1
+            if self._skips_in_a_row and self._log:
+                self._skipped += 1
+                gauges.show(skipped_steps_total=self._skipped)
             if self._skips_in_a_row == MAX_SKIPS_IN_A_ROW:
                 raise Fault(
                     f"By step {step:,} the gradient had not been finite for {MAX_SKIPS_IN_A_ROW} steps in a row. "
@@ -78,9 +81,9 @@ class Monitor:
             "seconds_left": (self._settings.steps - step) * seconds_per_step,
         }
         self._log.write(step, row | of_this_rank)
-        self._skipped += len(window) - len(applied)
         interval = self._settings.checkpoint_every * seconds_per_step
-        gauges.show(**row | {"skipped_steps": self._skipped, "checkpoint_interval_seconds": interval})
+        shown = {name: value for name, value in row.items() if name != "skipped_steps"}
+        gauges.show(**shown, checkpoint_interval_seconds=interval)
         total = f"{self._settings.steps:,}"
         say(
             f"step {step:>{len(total)},}/{total}  loss {row['loss']:.4f}  grad norm {row['grad_norm']:6.3f}  "

@@ -5,12 +5,16 @@ import os
 import socket
 import stat
 import subprocess
+import sys
+import tempfile
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import yaml
 
 from tests.waiting import wait_for
 
+ROOT = Path(__file__).parents[2]
 SLURM_CONF = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -114,7 +118,7 @@ def slurm(folder):
 
 
 class ObjectStore:
-    """SeaweedFS, which can be stopped and started again on the same data."""
+    """SeaweedFS, which can be killed and started again on the same data."""
 
     def __init__(self, folder, port):
         self.folder, self.port, self._stack = folder, port, ExitStack()
@@ -129,11 +133,9 @@ class ObjectStore:
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=100"]
         command += ["-volume.preStopSeconds=0", "-s3", "-s3.port.iceberg=0", f"-s3.config={self.folder}/keys.json"]
         command += [f"-{name}.port={port}" for name, port in ports.items()]
-        self._process = self._stack.enter_context(running(self.folder / "weed.log", *command, port=self.port))
+        self._stack.enter_context(running(self.folder / "weed.log", *command, port=self.port))
 
     def stop(self):
-        self._process.terminate()
-        self._process.wait()
         self._stack.close()
 
 
@@ -147,3 +149,26 @@ def prometheus(folder, config, port):
     flags = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/tsdb"]
     with running(folder / "prometheus.log", "prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}", port=port):
         yield
+
+
+@contextmanager
+def ray_head(folder):
+    """As users start it, but in a home of its own. Its jobs read the site file that RAY_HEAD_SITE names."""
+    folder.mkdir()
+    os.environ |= {"HOME": str(folder), "RAY_TMPDIR": str(folder), "RAY_HEAD_SITE": str(folder / "site.yaml")}
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    (folder / "site.yaml").touch()
+    make = ["env", f"DIT_SITE={folder}/site.yaml", "make", "-s", "-C", ROOT]
+    output_of(*make, "ray-up", "ARGS=--num-cpus=4 --object-store-memory=200000000")
+    try:
+        yield
+    finally:
+        output_of(*make, "ray-down")
+        assert not is_listening(8265), "the Ray head is still up"
+
+
+if __name__ == "__main__":
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "this is not a network namespace of its own"
+    with tempfile.TemporaryDirectory() as scratch, slurm(Path(scratch, "slurm")), ray_head(Path(scratch, "h")):
+        status = subprocess.run(sys.argv[1:]).returncode
+    sys.exit(status)

@@ -1,0 +1,85 @@
+"""Submitting."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.cluster.services import ROOT, output_of
+from tests.cluster.support import SMALL_EVALUATION, described, eventually, final_state, submitted
+from tests.support import assert_same_state, command_line, read_json, write_sweep
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"slurm": {"partition": "gpus"}},
+            "no partition `gpus`. Set `slurm.partition` in the site file",
+        ),
+        ({"nodes": 3}, "partition gpu has 2"),
+        ({"ranks_per_node": 64}, "over 32 GPUs"),
+        ({"slurm": {"time_limit": "3-0"}}, "allows 2,880 minutes"),
+        ({"slurm": {"options": {"constraint": "h100"}}}, "Invalid feature"),
+    ],
+)
+def test_what_slurm_could_never_run_is_refused_at_submission(site, dit, recipe, latents, settings, message):
+    site(**{"launcher": "slurm", "ranks_per_node": 1} | settings)
+    assert message in dit.refuses("train", recipe, data=latents, out="run")
+    assert not Path("run").exists()
+
+
+def test_a_second_submission_joins_the_first_or_is_refused(site, dit, recipe, latents):
+    options = {"begin": "now+3600", "comment": "it's mine"}
+    site(launcher="slurm", nodes=2, ranks_per_node=4, slurm={"time_limit": "1:30:00", "options": options})
+    flags = {"data": latents, "out": "run", "detach": True}
+    (job,) = submitted(dit.ok("train", recipe, **flags).err)
+    asked = {"TresPerNode": "gres:gpu:4", "TimeLimit": "01:30:00", "NumCPUs": "64", "Comment": "it's"}
+    assert asked.items() <= described(job).items()
+    assert f"Job {job} is already queued" in dit.ok("train", recipe, **flags).err
+    assert f"scancel {job}" in dit.refuses("train", recipe, seed=1, **flags)
+
+
+def test_a_recipe_is_a_chain_that_outlives_its_command(site, command, dit, recipe, source, tiny_vae, trained):
+    site(launcher="slurm", runs="it's my runs é", ranks_per_node=1, encode={"vae": str(tiny_vae), "shard_size": 12})
+    flags = {"source": source, "train.score_every": 10} | SMALL_EVALUATION
+    login_shell = command("run", recipe, **flags)
+    eventually(lambda: "Waiting" in login_shell.log.read_text())
+    login_shell.kill()
+    jobs, out = submitted(login_shell.log.read_text()), Path("it's my runs é/tiny")
+    assert [final_state(job) for job in jobs] == ["COMPLETED"] * 4
+    eventually(lambda: len(list(out.glob("samples/*/scores/*.json"))) == 2 and (out / "report.html").exists())
+    assert_same_state(out / "run", trained, 20)
+    assert dit.json("run", recipe, **flags) == read_json(*out.glob("samples/step-00000020/scores/*.json"))
+
+
+def test_the_short_scripts_equal_local_commands(site, dit, source, tiny_vae, latents, trained):
+    site(ranks_per_node=1)
+
+    def sbatch(script, *arguments, nodes=1, **flags):
+        words = command_line(*arguments, **flags)
+        job = output_of("sbatch", "--parsable", f"--nodes={nodes}", ROOT / "jobs" / script, *words)
+        return final_state(job), Path(f"slurm-{job}.out").read_text()
+
+    assert sbatch("encode.sh", source, "latents", size=32, vae=tiny_vae, shard_size=12, nodes=2)[0] == "COMPLETED"
+    assert read_json("latents/manifest.json") == read_json(latents / "manifest.json")
+    assert sbatch("sample.sh", trained, "samples", count=4, steps=2)[0] == "COMPLETED"
+    _, log = sbatch("fid.sh", "samples", source, features="dinov2-small", json=True)
+    printed = json.loads(next(line for line in log.splitlines() if line.startswith("{")))
+    assert printed == dit.json("fid", "samples", source, features="dinov2-small")
+    state, log = sbatch("sample.sh", "nowhere", "other")
+    assert (state, "nowhere does not exist" in log) == ("FAILED", True)
+
+
+def test_a_sweep_goes_on_past_a_failed_trial_and_then_does_only_what_is_missing(site, dit, recipe, latents):
+    site(launcher="slurm", nodes=2, ranks_per_node=1)
+    sweep = write_sweep(recipe, latents, trials=[{"train.seed": 1}, {"name": "odd", "train.global_batch": 7}])
+    log = dit.refuses("sweep", sweep)
+    assert "train odd: The global batch, 7, does not divide" in log.splitlines()[-1]
+    assert "an array of 2" in log
+    statuses = dit.json("status", "runs/sweep")
+    assert [(each["state"], bool(each["score"])) for each in statuses] == [("done", True), ("not started", False)]
+    content = yaml.safe_load(sweep.read_text())
+    sweep.write_text(yaml.safe_dump(content | {"trials": content["trials"][:1]}))
+    assert not submitted(dit.ok("sweep", sweep).err)
