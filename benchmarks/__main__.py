@@ -5,32 +5,43 @@ from typing import Annotated, Literal
 import torch
 import tyro
 
-from benchmarks import stages
+from benchmarks import overheads, stages
 from benchmarks.accuracy import latent_accuracy
 from benchmarks.case import ON_GPU, Case
 from infra.devices import cpu_cores
 
 TIMED = {"train": stages.train, "sample": stages.sample, "encode": stages.encode, "read": stages.read}
-Name = Literal["train", "sample", "encode", "read", "accuracy"]
+OVERHEADS = {name: getattr(overheads, name) for name in ("telemetry", "checkpoint", "s3", "answers")}
+Name = Literal["train", "sample", "encode", "read", "accuracy", "telemetry", "checkpoint", "s3", "answers"]
 
 
 def main(names: tuple[Name, ...] = (), /, case: Annotated[Case, tyro.conf.arg(name="")] = Case()) -> None:  # noqa: B008
-    """Time stages beside their baselines, and print a Markdown table. Default: all but `accuracy`."""
+    """Time stages beside their baselines, and print a Markdown table. Default: the first four."""
     if "accuracy" in names and not case.source:
         raise SystemExit("`accuracy` needs real photographs. Give --source.")
+    if "s3" in names and not case.s3:
+        raise SystemExit("`s3` needs a bucket. Give --s3 s3://bucket/folder.")
     hardware = torch.cuda.get_device_name() if ON_GPU else f"{cpu_cores()} CPU cores"
-    lines = [f"{hardware}, torch {torch.__version__}", "", "| Work, a second | Ours | Baseline | Ratio | Baseline is |"]
-    lines.append("|---|--:|--:|--:|---|")
+    compared, costs, notes = [], [], []
     for name in names or TIMED:
         with TemporaryDirectory(prefix="dit-bench-") as scratch:
             if name in TIMED:
                 for work, ours, baseline, baseline_name in TIMED[name](case, Path(scratch)):
-                    lines.append(
+                    compared.append(
                         f"| {work} | {ours:,.2f} | {baseline:,.2f} | {ours / baseline:.2f}x | {baseline_name} |"
                     )
+            elif name in OVERHEADS:
+                costs += [f"| {what} | {figure} |" for what, figure in OVERHEADS[name](case, Path(scratch))]
             elif case.source:
-                lines += ["", latent_accuracy(case, case.source, Path(scratch))]
-    print("\n".join(lines))
+                notes.append(latent_accuracy(case, case.source, Path(scratch)))
+    print(f"{hardware}, torch {torch.__version__}")
+    for head, lines in (
+        ("| Work, a second | Ours | Baseline | Ratio | Baseline is |\n|---|--:|--:|--:|---|\n", compared),
+        ("| Cost | Measured |\n|---|--:|\n", costs),
+        ("", notes),
+    ):
+        if lines:
+            print(f"\n{head}" + "\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -37,6 +37,8 @@ class Case:
     """Class folders of photographs. Default: generated JPEGs of ImageNet's usual size."""
     random_vae: bool = False
     """Build the VAE with random weights, on a machine that cannot download it."""
+    s3: str | None = None
+    """An s3:// folder that the `s3` benchmark may write in."""
 
     @property
     def config(self) -> DiTConfig:

@@ -49,8 +49,13 @@ def progress(label: str, total: int, *, show: bool = True) -> Iterator[Callable[
         say(f"{label}: {total:,} in {duration(seconds)}, {total / seconds:,.1f} a second")
 
 
+def printable(text: str) -> str:
+    """A control character is shown, and not obeyed."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
 def table(rows: Sequence[Sequence[str]], align: str) -> str:
-    """`align` has a < or a > for each column. A control character in a cell is shown, and not obeyed."""
-    cells = [["".join(c if c.isprintable() else repr(c)[1:-1] for c in cell) for cell in row] for row in rows]
+    """`align` has a < or a > for each column."""
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map("{:{}{}}".format, row, align, widths)).rstrip() for row in cells)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from infra.storage.files import Location, read_json
+from infra.telemetry.terminal import printable
 from pipeline.manifests import MANIFEST
 from pipeline.results.figures import Figure
 from pipeline.shards.images import PREVIEW
@@ -50,7 +51,7 @@ def draw(figure: Figure, runs: Sequence[str]) -> str:
             dashes = "-" if number // 10 % 2 == 0 else "--"
             x, y = zip(*points, strict=True)
             handles += axes.plot(x, y, dashes if len(x) > 1 else "", color=colour, marker=marker, ms=5, lw=1.2)
-            labels.append(run if len(run) <= 28 else f"{run[:13]}…{run[-14:]}")
+            labels.append(printable(run if len(run) <= 28 else f"{run[:13]}…{run[-14:]}"))
             for point in paper:
                 axes.plot(*point, "x", color=colour, ms=8)
         del handles[_MOST_LEGEND_ROWS:], labels[_MOST_LEGEND_ROWS:]

@@ -110,3 +110,9 @@ def test_gelu_is_the_tanh_form_and_its_custom_op_is_sound():
     assert relative_error(linear_gelu.linear_gelu(x, weight, bias), expected) < 1e-6
     assert relative_error(linear_gelu.fused(x, weight, bias), expected) < 1e-6
     torch.library.opcheck(linear_gelu.fused, (x, weight, bias))
+
+
+@pytest.mark.parametrize("conditioning", BLOCKS)
+def test_the_parameter_formula_equals_the_modules_count(conditioning):
+    config = random_model(conditioning=conditioning, latent_size=12, patch=3).config
+    assert config.parameters == count_parameters(config)

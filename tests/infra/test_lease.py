@@ -55,3 +55,14 @@ def test_one_successor_replaces_a_silent_holder_which_then_cannot_commit(tmp_pat
     assert sorted(outcomes) == ["refused"] * 5 + ["won"]
     with pytest.raises(Fault, match="taken over"):
         stalled.check()
+
+
+def test_a_requeued_job_does_not_wait_for_its_earlier_attempt_on_another_host(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with lease.hold(tmp_path) as earlier:
+        monkeypatch.setattr(lease, "_machine", lambda: "elsewhere")
+        with pytest.raises(UserError, match="Slurm job 7"), lease.hold(tmp_path):
+            pass
+        monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+        with lease.hold(tmp_path):
+            assert not earlier.is_held()

@@ -67,6 +67,7 @@ def down() -> None:
         for survivor in psutil.wait_procs(family, timeout=15)[1]:
             with suppress(psutil.NoSuchProcess):
                 survivor.kill()
+        psutil.wait_procs(family, timeout=5)
     say("The Ray head is down." if head else "No head that `make ray-up` started is running.")
     _RECORD.unlink(missing_ok=True)
     if _BOOTSTRAP.exists() and _BOOTSTRAP.read_text() == _EMPTY_BOOTSTRAP:
