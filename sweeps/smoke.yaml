@@ -19,7 +19,7 @@ fid:
   reference_count: 200
 
 trials:
-  - {name: small/4, model: {depth: 2, width: 32, heads: 2, patch: 4}}
-  - {name: small/2, model: {depth: 2, width: 32, heads: 2, patch: 2}}
+  - {name: small/4, model: {depth: 1, width: 96, heads: 3, patch: 4}}
+  - {name: small/2, model: {depth: 1, width: 96, heads: 3, patch: 2}}
   - {name: large/4, model: {depth: 4, width: 128, heads: 4, patch: 4}}
   - {name: large/2, model: {depth: 4, width: 128, heads: 4, patch: 2}}

@@ -85,7 +85,8 @@ class _Driver:
         if id(job) not in self._seen:
             self._seen.add(id(job))
             self._waiting.append(job)
-            self._waiting.sort(key=lambda job: not job.is_gang)  # so that training never waits for a score
+            # Gangs first, so that training never waits for a score, and then what gives a result soonest.
+            self._waiting.sort(key=lambda job: (False, False) if job.is_gang else (True, bool(job.followers)))
 
     def _start_what_fits(self) -> bool:
         """Whether any job is running. A gang needs all its slots, and pieces make do with what is free."""
