@@ -9,10 +9,11 @@ from dit.errors import WeightsError
 
 if TYPE_CHECKING:
     from dit.models.dit import DiT
+    from dit.models.langdit import LangDiT
 
 
-def load(path: str | Path, *, step: int | None = None, ema: bool = True, heads: int | None = None) -> DiT:
-    """Return a float32 model in eval mode from a run, one of its checkpoints, or a file of the DiT authors.
+def load(path: str | Path, *, step: int | None = None, ema: bool = True, heads: int | None = None) -> DiT | LangDiT:
+    """Return a float32 model in eval mode from a run, one of its checkpoints, or a file of DiT's or LangFlow's authors.
 
     `step` picks a run's checkpoint (default: the newest). `ema=False` gives the raw weights.
     `heads` is for files in the authors' format whose width is none of S, B, L and XL.

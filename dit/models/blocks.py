@@ -1,15 +1,29 @@
-"""The paper's four ways to condition a transformer block (its Figure 3). Each is called as block(tokens, condition)."""
+"""The DiT paper's four ways to condition a block (its Figure 3). LangDiT uses the first, in a style of its own."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from dit.models.config import Conditioning
-from dit.models.layers import MLP, CrossAttention, LayerNorm, Modulation, SelfAttention, modulated_norm
+from dit.models.layers import MLP, CrossAttention, LayerNorm, Modulation, PlainNorm, SelfAttention, modulate
+
+
+class Style(NamedTuple):
+    """The defaults are DiT's."""
+
+    norm: Callable[[int], nn.Module] = PlainNorm
+    condition_width: int | None = None
+    attention_bias: bool = True
+    qk_norm: bool = False
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
+    """It is called as block(tokens, condition)."""
+
+    def __init__(self, width: int, heads: int, dropout: float, style: Style = Style()) -> None:  # noqa: B008
         super().__init__()
-        self.attention = SelfAttention(width, heads)
+        self.attention = SelfAttention(width, heads, bias=style.attention_bias, qk_norm=style.qk_norm)
         self.mlp = MLP(width)
         self.dropout = nn.Dropout(dropout)
 
@@ -17,14 +31,15 @@ class Block(nn.Module):
 class AdaLNZeroBlock(Block):
     """The condition shifts and scales each sublayer's input, and gates its output."""
 
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
-        super().__init__(width, heads, dropout)
-        self.modulation = Modulation(width, 6)
+    def __init__(self, width: int, heads: int, dropout: float, style: Style = Style()) -> None:  # noqa: B008
+        super().__init__(width, heads, dropout, style)
+        self.modulation = Modulation(width, 6, style.condition_width)
+        self.attention_norm, self.mlp_norm = style.norm(width), style.norm(width)
 
-    def forward(self, h: Tensor, condition: Tensor) -> Tensor:
+    def forward(self, h: Tensor, condition: Tensor, rotation: Tensor | None = None) -> Tensor:
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(condition)
-        h = h + gate1 * self.dropout(self.attention(modulated_norm(h, shift1, scale1)))
-        return h + gate2 * self.dropout(self.mlp(modulated_norm(h, shift2, scale2)))
+        h = h + gate1 * self.dropout(self.attention(modulate(self.attention_norm(h), shift1, scale1), rotation))
+        return h + gate2 * self.dropout(self.mlp(modulate(self.mlp_norm(h), shift2, scale2)))
 
 
 class AdaLNBlock(Block):
@@ -33,11 +48,12 @@ class AdaLNBlock(Block):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__(width, heads, dropout)
         self.modulation = Modulation(width, 4)
+        self.norm = PlainNorm(width)
 
     def forward(self, h: Tensor, condition: Tensor) -> Tensor:
         shift1, scale1, shift2, scale2 = self.modulation(condition)
-        h = h + self.dropout(self.attention(modulated_norm(h, shift1, scale1)))
-        return h + self.dropout(self.mlp(modulated_norm(h, shift2, scale2)))
+        h = h + self.dropout(self.attention(modulate(self.norm(h), shift1, scale1)))
+        return h + self.dropout(self.mlp(modulate(self.norm(h), shift2, scale2)))
 
 
 class CrossAttentionBlock(Block):

@@ -1,14 +1,13 @@
 """The diffusion transformer of Peebles and Xie, "Scalable Diffusion Models with Transformers" (arXiv 2212.09748)."""
 
-from typing import Self
-
 import torch
 from torch import Tensor, nn
 
+from dit.models.base import Transformer
 from dit.models.blocks import BLOCKS, AdaLNZeroBlock
 from dit.models.config import LATENT_CHANNELS, DiTConfig
 from dit.models.embeddings import Float32Linear, TimeEmbedding, from_patches, position_table, to_patches
-from dit.models.layers import LayerNorm, Modulation, modulated_norm
+from dit.models.layers import LayerNorm, Modulation, PlainNorm, modulate
 
 
 class Head(nn.Module):
@@ -17,15 +16,15 @@ class Head(nn.Module):
         self.modulated = modulated
         if modulated:
             self.modulation = Modulation(width, 2)
-        else:
-            self.norm = LayerNorm(width)
+        self.norm = (PlainNorm if modulated else LayerNorm)(width)
         self.out = Float32Linear(width, outputs)
 
     def forward(self, h: Tensor, condition: Tensor) -> Tensor:
-        return self.out(modulated_norm(h, *self.modulation(condition)) if self.modulated else self.norm(h))
+        return self.out(modulate(self.norm(h), *self.modulation(condition)) if self.modulated else self.norm(h))
 
 
-class DiT(nn.Module):
+class DiT(Transformer):
+    config: DiTConfig
     positions: Tensor
 
     def __init__(self, config: DiTConfig) -> None:
@@ -43,14 +42,6 @@ class DiT(nn.Module):
         if not self.head.out.weight.is_meta:
             self._initialise()
 
-    @classmethod
-    def from_weights(cls, config: DiTConfig, weights: dict[str, Tensor]) -> Self:
-        """Adopt `weights` without first drawing random ones."""
-        with torch.device("meta"):
-            model = cls(config)
-        model.load_state_dict({name: weight.float() for name, weight in weights.items()}, assign=True)
-        return model
-
     def forward(self, x: Tensor, t: Tensor, y: Tensor) -> Tensor:
         """Latents x (batch, 4, I, I) at steps t with labels y give (batch, 8, I, I) in float32.
 
@@ -65,12 +56,6 @@ class DiT(nn.Module):
         for block in self.blocks:
             h = block(h, condition)
         return from_patches(self.head(h[:, : config.patches], condition), config.patch, config.latent_size)
-
-    def cast_weights(self, dtype: torch.dtype) -> Self:
-        """Unlike `.to(dtype)`, this leaves the position and frequency tables in float32."""
-        for parameter in self.parameters():
-            parameter.data = parameter.data.to(dtype)
-        return self
 
     def _initialise(self) -> None:
         for layer in self.modules():

@@ -14,7 +14,7 @@ class Float32Linear(nn.Linear):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x.float(), self.weight.float(), self.bias.float())
+        return F.linear(x.float(), self.weight.float(), None if self.bias is None else self.bias.float())
 
 
 def frequencies(count: int, dtype: torch.dtype) -> Tensor:
@@ -27,6 +27,13 @@ def position_table(side: int, width: int) -> Tensor:
     angles = torch.outer(torch.arange(side, device="cpu"), frequencies(width // 4, torch.float64))
     waves = torch.cat([angles.sin(), angles.cos()], dim=1)
     return torch.cat([waves.repeat(side, 1), waves.repeat_interleave(side, dim=0)], dim=1).float()
+
+
+def rotation(length: int, head_width: int, device: torch.device) -> Tensor:
+    """Cosines and sines (2, length, head_width / 2) of the angles i 10000^(-2j / head_width), for rotary positions."""
+    pairs, positions = (torch.arange(count, dtype=torch.float64, device=device) for count in (head_width // 2, length))
+    angles = torch.outer(positions, 10000 ** (-2 * pairs / head_width))
+    return torch.stack([angles.cos(), angles.sin()]).float()
 
 
 class TimeEmbedding(nn.Module):

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -9,23 +10,39 @@ from dit.kernels.linear_gelu import linear_gelu
 from dit.models.config import MLP_RATIO
 
 LayerNorm = partial(nn.LayerNorm, eps=1e-6)
+PlainNorm = partial(nn.LayerNorm, eps=1e-6, elementwise_affine=False)
+RMSNorm = partial(nn.RMSNorm, eps=1e-6)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
-    query, key, value = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (query, key, value))
+def by_head(x: Tensor, heads: int) -> Tensor:
+    """To (batch, head, token, features)."""
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """Rotary positions, in float32. A feature's partner is half a head away, and not its neighbour."""
+    (cos, sin), (first, second) = rotation, x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, *, bias: bool = True, qk_norm: bool = False) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
+        self.qkv = nn.Linear(width, 3 * width, bias)
+        self.out = nn.Linear(width, width, bias)
+        self.query_norm, self.key_norm = (RMSNorm(width // heads) if qk_norm else nn.Identity() for _ in range(2))
 
-    def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.qkv(x).chunk(3, dim=-1)
-        return self.out(attend(query, key, value, self.heads))
+    def forward(self, x: Tensor, rotation: Tensor | None = None) -> Tensor:
+        query, key, value = (by_head(part, self.heads) for part in self.qkv(x).chunk(3, dim=-1))
+        query, key = self.query_norm(query), self.key_norm(key)
+        if rotation is not None:
+            query, key = rotate(query, rotation), rotate(key, rotation)
+        return self.out(attend(query, key, value))
 
 
 class CrossAttention(nn.Module):
@@ -35,7 +52,8 @@ class CrossAttention(nn.Module):
         self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
 
     def forward(self, x: Tensor, context: Tensor) -> Tensor:
-        return self.out(attend(self.query(x), self.key(context), self.value(context), self.heads))
+        parts = (self.query(x), self.key(context), self.value(context))
+        return self.out(attend(*(by_head(part, self.heads) for part in parts)))
 
 
 class MLP(nn.Module):
@@ -49,16 +67,16 @@ class MLP(nn.Module):
 
 
 class Modulation(nn.Linear):
-    """Maps the condition (batch, width) to `count` vectors (batch, 1, width) that all tokens share."""
+    """Maps the condition, (batch, features), to `count` vectors (batch, 1, width) that all tokens share."""
 
-    def __init__(self, width: int, count: int) -> None:
-        super().__init__(width, count * width)
+    def __init__(self, width: int, count: int, features: int | None = None) -> None:
+        super().__init__(features or width, count * width)
+        self.width = width
 
     def forward(self, condition: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return super().forward(F.silu(condition))[:, None].split(self.in_features, dim=-1)
+        return super().forward(F.silu(condition))[:, None].split(self.width, dim=-1)
 
 
-def modulated_norm(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    normal = F.layer_norm(x, x.shape[-1:], eps=1e-6)
+def modulate(normal: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     # Not normal * (1 + scale): in bf16, 1 + scale rounds a small scale away.
     return (normal + shift).addcmul(normal, scale)

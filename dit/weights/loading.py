@@ -9,12 +9,14 @@ from torch import Tensor
 
 from dit.errors import WeightsError
 from dit.models.dit import DiT
-from dit.weights import authors
-from dit.weights.native import METADATA_KEY, Description, check_choice, damaged, describe, weights_file
+from dit.models.families import build
+from dit.models.langdit import LangDiT
+from dit.weights import authors, langflow
+from dit.weights.native import METADATA_KEY, Description, Tokens, check_choice, damaged, describe, weights_file
 
 
 class Weights(NamedTuple):
-    model: DiT
+    model: DiT | LangDiT
     description: Description
     file: Path
     sha256: str
@@ -29,12 +31,16 @@ def load_weights(path: Path, *, step: int | None = None, ema: bool = True, heads
     try:
         if METADATA_KEY in metadata:
             description = describe(file, metadata)
+        elif langflow.MARK in tensors:
+            config, tensors = langflow.convert(tensors)
+            tokens = Tokens() if config.vocabulary == langflow.GPT2_VOCABULARY else None
+            description = Description(model=config, kind="ema", tokens=tokens)
         else:
             description, tensors = _from_authors(tensors, ema, heads)
-        model = DiT.from_weights(description.model, tensors)
+        model = build(description.model, tensors)
     except (KeyError, RuntimeError) as error:
         raise WeightsError(
-            f"{file} is not a DiT in our format or its authors': missing or misshapen {error}"
+            f"{file} is not a DiT or LangDiT in our format, the DiT authors' or LangFlow's: missing or misshapen {error}"
         ) from error
     check_choice(path, description, step, ema)
     return Weights(model.eval(), description, file, sha256)

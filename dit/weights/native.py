@@ -11,10 +11,12 @@ from pydantic import BaseModel
 
 from dit.errors import WeightsError
 from dit.models.config import DiTConfig
+from dit.models.langdit_config import LangDiTConfig
 
 FORMAT_VERSION = 1
 METADATA_KEY = "dit-suite"
 DEFAULT_VAE = "stabilityai/sd-vae-ft-ema"
+DEFAULT_TOKENIZER = "gpt2"
 LATENT_SCALE = 0.18215
 _LONGEST_HEADER = 100_000_000  # the limit of safetensors
 
@@ -45,12 +47,22 @@ class Latents(BaseModel, frozen=True):
     """Labels never trained: the rest of ImageNet's for a subset of it, and the null label without label dropout."""
 
 
+class Tokens(BaseModel, frozen=True):
+    """The same for text."""
+
+    tokenizer: str = DEFAULT_TOKENIZER
+    fingerprint: str | None = None
+    """Of its table of tokens."""
+    packing: Literal["crops", "wrapped"] = "wrapped"
+
+
 class Description(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
-    model: DiTConfig
+    model: DiTConfig | LangDiTConfig
     kind: Literal["ema", "raw"]
     step: int | None = None
     latents: Latents = Latents()
+    tokens: Tokens | None = None
 
 
 def describe(file: PathLike, metadata: dict[str, str]) -> Description:
@@ -97,6 +109,8 @@ def weights_file(path: Place, step: int | None, ema: bool) -> tuple[Place, str |
         raise WeightsError(f"{path} does not exist. Give a run, one of its checkpoints or a weights file.")
     if path.is_file():
         return path, None
+    if (path / "model.safetensors").is_file():
+        return path / "model.safetensors", None
     folder = path if (path / "ema.safetensors").exists() else _pick_checkpoint(path, step)
     file = folder / ("ema.safetensors" if ema else "raw.safetensors")
     try:

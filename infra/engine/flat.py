@@ -5,9 +5,9 @@ and not 290. The model stays a plain module. All that is asked of it is `blocks`
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -46,9 +46,13 @@ class FlatBlock(nn.Module):
         super().__init__()
         self.flat = nn.Parameter(flat)
         self.run: Callable[..., Any] = run
+        self.run_without_gradients = run
+        """A CUDA graph replaces only `run`."""
         self.gathered_per_pass = gathered_per_pass
 
     def forward(self, *inputs: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self.run_without_gradients(self.flat.view(-1), *inputs)
         with self._save_weights_by_position() if self.gathered_per_pass else nullcontext():
             # As a view it looks to the compiler like the plain tensor that graph capture passes: one compilation.
             return self.run(self.flat.view(-1), *inputs)
@@ -73,13 +77,21 @@ class FlatBlock(nn.Module):
 
 
 class FlatModel(nn.Module):
-    """Computes what `model` does, starting from a copy of its weights."""
+    """Holds a copy of the weights of `model`. Those named `apart` stay float32 tensors that ZeRO never sees."""
 
     def __init__(
-        self, model: nn.Module, device: torch.device, ranks: int, *, compile: bool, gathered_per_pass: bool
+        self,
+        model: nn.Module,
+        apart: Collection[str],
+        device: torch.device,
+        ranks: int,
+        *,
+        compile: bool,
+        gathered_per_pass: bool,
     ) -> None:
         super().__init__()
         weights = dict(model.named_parameters())
+        self.apart = {name: weights.pop(name).detach().to(device, copy=True).requires_grad_() for name in apart}
         skeleton: Any = _without_weights(model).train()
         template = skeleton.blocks[0]
         self.block_layout = block_layout = Layout(dict(template.named_parameters()), ranks)
@@ -98,17 +110,34 @@ class FlatModel(nn.Module):
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         skeleton.blocks = self.blocks
-        # In a closure the skeleton stays unregistered, so DeepSpeed neither counts its weights nor casts its buffers.
-        self.call = lambda rest, inputs: functional_call(skeleton, rest, inputs, tie_weights=False)
+        # In a tuple these stay unregistered, so DeepSpeed neither counts their weights nor casts their buffers.
+        self.unregistered = (_Applier(skeleton), template)
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.call(self.rest_layout.split(self.flat), inputs)
+    def forward(self, function: Callable[[Any], Any]) -> Any:
+        """Call `function` on the model. Its weights exist only meanwhile, so a loss that reads them must be inside."""
+        applier = self.unregistered[0]
+        weights = self.rest_layout.split(self.flat) | self.apart
+        return functional_call(applier, {f"model.{name}": w for name, w in weights.items()}, function, tie_weights=False)
+
+    def train(self, mode: bool = True) -> Self:
+        for module in self.unregistered:
+            module.train(mode)
+        return super().train(mode)
 
     def flats(self) -> Iterator[tuple[nn.Parameter, Layout, str]]:
         """Each flat parameter, with its layout and the prefix that gives its tensors their names in the model."""
         yield self.flat, self.rest_layout, ""
         for i, flat in enumerate(self.blocks.parameters()):
             yield flat, self.block_layout, f"blocks.{i}."
+
+
+class _Applier(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[Any], Any]) -> Any:
+        return function(self.model)
 
 
 def _without_weights(model: nn.Module) -> nn.Module:

@@ -18,7 +18,8 @@ def captured_afterwards(blocks: Sequence[FlatBlock]) -> Iterator[None]:
     examples: dict[torch.nn.Module, tuple[Tensor, ...]] = {}
 
     def note(block: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        examples[block] = tuple(x.detach().clone().requires_grad_(x.requires_grad) for x in inputs)
+        if torch.is_grad_enabled():
+            examples[block] = tuple(x.detach().clone().requires_grad_(x.requires_grad) for x in inputs)
 
     hooks = [block.register_forward_pre_hook(note) for block in blocks]
     yield

@@ -1,7 +1,7 @@
 """AdamW, clipping, the skip of a non-finite step and the EMA, in one pass over this rank's float32 shard."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,12 +13,23 @@ _CPU_PIECE = 2**18
 
 
 @dataclass(frozen=True)
+class Apart:
+    rate_factor: float = 1.0
+    weight_decay: float = 0.0
+    minimum: float | None = None
+
+
+@dataclass(frozen=True)
 class AdamW:
     betas: tuple[float, float] = (0.9, 0.999)
     epsilon: float = 1e-8
     weight_decay: float = 0.0
     clip_norm: float | None = None
     ema_decay: float = 0.9999
+    ema_ramp: bool = False
+    """After update n the decay is at most (1 + n) / (10 + n)."""
+    apart: Mapping[str, Apart] = field(default_factory=dict)
+    """By name, the few parameters that stay float32 and whole on every rank, each with its own settings."""
 
 
 class ShardOptimizer(torch.optim.Optimizer):
@@ -27,10 +38,13 @@ class ShardOptimizer(torch.optim.Optimizer):
     Every decision is taken on the device: nothing here makes the host wait. The first `step` only creates the state.
     """
 
-    def __init__(self, parameters: list[Tensor], adamw: AdamW, device: torch.device, compile: bool) -> None:
+    def __init__(
+        self, parameters: list[Tensor], apart: Mapping[str, Tensor], adamw: AdamW, device: torch.device, compile: bool
+    ) -> None:
         # One group: ZeRO calls `step` once for each, and the norm and the skip need the whole gradient at once.
         super().__init__(parameters, {"lr": 0.0})
         self.adamw, self._compiled = adamw, compile
+        self.apart = {name: {"raw": w} | {key: torch.zeros_like(w) for key in STATE_KEYS} for name, w in apart.items()}
         self.updates = torch.zeros((), dtype=torch.float64, device=device)
         self.gradient_norm = torch.zeros((), device=device)
         kernel = torch.compile(fullgraph=True, dynamic=False) if compile else lambda function: function
@@ -47,36 +61,50 @@ class ShardOptimizer(torch.optim.Optimizer):
             return
 
         squares = torch.stack([self._sum_of_squares(piece) for piece in self._pieces(shard.grad)]).sum()
-        if dist.get_world_size() > 1:
-            dist.all_reduce(squares)
+        squares, gradients = self._reduce(squares)
         self.gradient_norm = squares.sqrt()
         finite = self.gradient_norm.isfinite()
         self.updates += finite
-        rates = self._rates(group["lr"], finite)
+        rates = self._rates(group["lr"], self.adamw.weight_decay, finite)
         tensors = (shard.detach(), shard.grad, *(state[key] for key in STATE_KEYS))
         for pieces in zip(*map(self._pieces, tensors), strict=True):
             self._update(*pieces, rates)
+        for (name, parts), gradient in zip(self.apart.items(), gradients, strict=True):
+            own, weights = self.adamw.apart[name], parts["raw"]
+            rates = self._rates(group["lr"] * own.rate_factor, own.weight_decay, finite)
+            _update(weights, gradient.view_as(weights), *(parts[key] for key in STATE_KEYS), rates, own.minimum)
+
+    def _reduce(self, squares: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """One collective gives the whole gradient's sum of squares, and the mean gradients of the parameters apart."""
+        ranks = dist.get_world_size()
+        own = [parts["raw"] for parts in self.apart.values()]
+        gradients = [torch.zeros_like(weights) if weights.grad is None else weights.grad / ranks for weights in own]
+        message = torch.cat([squares.view(1), *(gradient.flatten() for gradient in gradients)])
+        if ranks > 1:
+            dist.all_reduce(message)
+        return message[0] + message[1:].square().sum(), list(message[1:].split([w.numel() for w in own]) if own else ())
 
     def _pieces(self, flat: Tensor) -> tuple[Tensor, ...]:
         """Uncompiled, each operation is a pass of its own. On a CPU, small pieces keep those passes in the cache."""
         return (flat,) if self._compiled or flat.is_cuda else flat.split(_CPU_PIECE)
 
-    def _rates(self, learning_rate: float, finite: Tensor) -> Tensor:
+    def _rates(self, learning_rate: float, weight_decay: float, finite: Tensor) -> Tensor:
         """The update's scalars, worked out in float64. A skipped step moves everything at a rate of zero."""
         adamw, (beta1, beta2) = self.adamw, self.adamw.betas
         go, n = finite.double(), self.updates.clamp(min=1)
         clip = go if adamw.clip_norm is None else (adamw.clip_norm / (self.gradient_norm.double() + 1e-6)).clamp(max=1)
         # Adam's two bias corrections are folded into the step size and epsilon.
         correction = (1 - beta2**n).sqrt()
+        ema_rate = (9 / (10 + n)).clamp(min=1 - adamw.ema_decay) if adamw.ema_ramp else 1 - adamw.ema_decay
         return torch.stack(
             [
                 torch.where(finite, clip, 0),
                 go * (1 - beta1),
                 go * (1 - beta2),
-                1 - go * (learning_rate * adamw.weight_decay),
+                1 - go * (learning_rate * weight_decay),
                 go * learning_rate * correction / (1 - beta1**n),
                 correction * adamw.epsilon,
-                go * (1 - adamw.ema_decay),
+                go * ema_rate,
             ]
         ).float()
 
@@ -85,10 +113,12 @@ def _sum_of_squares(gradient: Tensor) -> Tensor:
     return gradient.square().sum()
 
 
-def _update(weights: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, ema: Tensor, rates: Tensor) -> None:
+def _update(weights: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, ema: Tensor, rates: Tensor, minimum: float | None = None) -> None:
     clip, mean_rate, square_rate, shrink, step_size, epsilon, ema_rate = rates.unbind()
     gradient = (gradient * clip).nan_to_num_(0)  # a skipped step's clip is 0, which leaves only zeros and NaN
     exp_avg.lerp_(gradient, mean_rate)
     exp_avg_sq.lerp_(gradient.square_(), square_rate)
     weights.mul_(shrink).addcdiv_(exp_avg * -step_size, exp_avg_sq.sqrt().add_(epsilon))
+    if minimum is not None:
+        weights.clamp_(min=minimum)
     ema.lerp_(weights, ema_rate)

@@ -19,6 +19,7 @@ from infra.launch.rank import Rank
 
 Batch = TypeVar("Batch")
 PARTS = ("raw", *STATE_KEYS)
+_LARGEST_BUCKET = 200_000_000  # values; a vocabulary makes one flat parameter far larger than the others
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,10 @@ class Engine(Generic[Batch]):
         self._loss, self._rank = loss, rank
         self._deepspeed = _import_deepspeed(rank)
         self._model = FlatModel(
-            model, rank.device, rank.count, compile=execution.compile, gathered_per_pass=execution.zero == 3
+            model, adamw.apart, rank.device, rank.count, compile=execution.compile, gathered_per_pass=execution.zero == 3
         )
         flats = list(self._model.parameters())
-        self._optimizer = ShardOptimizer([*flats], adamw, rank.device, execution.compile)
+        self._optimizer = ShardOptimizer([*flats], self._model.apart, adamw, rank.device, execution.compile)
         config = _config(execution, rank.count, largest_flat=max(flat.numel() for flat in flats))
         self._engine, *_ = self._deepspeed.initialize(model=self._model, optimizer=self._optimizer, config=config)
         self._sums = [_Float32Sum(flat) for flat in flats if execution.zero == 1 and execution.accumulation > 1]
@@ -82,14 +83,27 @@ class Engine(Generic[Batch]):
         updates_before = self._optimizer.updates.clone()
         terms = []
         for batch in micro_batches:
-            terms.append(self._loss(self._engine, batch))
+            terms.append(self._terms(batch))
             self._engine.backward(terms[-1]["loss"])
             self._engine.step()
         for gradient_sum in self._sums:
             gradient_sum.clear()
-        means = {name: torch.stack([term[name].detach() for term in terms]).mean() for name in terms[0]}
+        for weights in self._model.apart.values():
+            weights.grad = None
         # Only Adam's count knows of every skip: ZeRO-3 skips a non-finite step without calling the optimizer.
-        return means | {"grad_norm": self._optimizer.gradient_norm, "applied": self._optimizer.updates > updates_before}
+        applied = self._optimizer.updates > updates_before
+        return _means(terms) | {"grad_norm": self._optimizer.gradient_norm, "applied": applied}
+
+    @torch.no_grad()
+    def evaluate(self, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
+        """This rank's mean loss terms in eval mode, under the weights as they are."""
+        self._engine.eval()
+        terms = [self._terms(batch) for batch in micro_batches]
+        self._engine.train()
+        return _means(terms)
+
+    def _terms(self, batch: Batch) -> dict[str, Tensor]:
+        return self._engine(lambda model: self._loss(model, batch))
 
     def gather(self) -> State:
         """A copy of the state, which only the leader receives. One flat parameter at a time is whole on a device."""
@@ -104,6 +118,9 @@ class Engine(Generic[Batch]):
                 )
                 if self._rank.is_leader:
                     tensors.update({prefix + name: view for name, view in layout.split(whole.detach().cpu()).items()})
+        for name, own in self._optimizer.apart.items() if self._rank.is_leader else ():
+            for part, tensors in parts.items():
+                tensors[name] = own[part].detach().to("cpu", copy=True)
         return State(parts, int(self._optimizer.updates))
 
     def close(self) -> None:
@@ -123,7 +140,14 @@ class Engine(Generic[Batch]):
                     utils.safe_set_full_fp32_param(flat, whole)
                 else:
                     utils.safe_set_full_optimizer_state(flat, whole, part)
+        for name, own in self._optimizer.apart.items():
+            for part, tensors in state.parts.items():
+                own[part].detach().copy_(tensors[name].detach())
         self._optimizer.updates.fill_(state.updates)
+
+
+def _means(terms: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.stack([term[name].detach() for term in terms]).mean() for name in terms[0]}
 
 
 class _Float32Sum:
@@ -146,7 +170,7 @@ class _Float32Sum:
 
 
 def _config(execution: Execution, ranks: int, largest_flat: int) -> dict[str, Any]:
-    bucket = 4 * largest_flat
+    bucket = max(largest_flat, min(4 * largest_flat, _LARGEST_BUCKET))
     zero: dict[str, Any] = {"stage": execution.zero, "reduce_bucket_size": bucket, "overlap_comm": False}
     if execution.zero == 3:
         zero |= {

@@ -1,0 +1,199 @@
+"""A LangDiT's logits, raw + coefficient z C^T, made a few thousand tokens at a time and never held whole.
+
+For a batch of 32 x 1024 tokens and 151,936 words they would be 20 GB.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+LOGITS_AT_ONCE = {"cuda": 400_000_000, "cpu": 8_000_000}
+_ALIGNMENT = 64  # products are much slower with an odd number of words
+_IMPOSSIBLE = -1e30
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The head's weights and the codebook, padded. Make it once for all the calls that share them."""
+
+    size: int
+    matrix: Tensor
+    bias: Tensor
+    codebook: Tensor
+    trained_columns: int
+    compile: bool
+
+    @classmethod
+    def of(cls, weight: Tensor, bias: Tensor, codebook: Tensor, *, joined: bool, compile: bool) -> Self:
+        """`joined` makes one product of two, [h ; coefficient z] [W ; C]^T, with the shortcut in the weights' type."""
+        size, width = weight.shape
+        padding = -size % _ALIGNMENT
+        if joined:
+            codebook = codebook.to(weight.dtype)
+            width += codebook.shape[1] * codebook.requires_grad
+            weight = torch.cat([weight, codebook], dim=1)
+        matrix, codebook = (F.pad(rows, (0, 0, 0, padding)) for rows in (weight, codebook))
+        return cls(size, matrix, F.pad(bias, (0, padding), value=_IMPOSSIBLE), codebook, width, compile)
+
+
+@dataclass(frozen=True)
+class Logits:
+    vocabulary: Vocabulary
+    features: Tensor
+    """(batch, length, columns of the matrix)."""
+    shortcut: Tensor | None = None
+    """coefficient z in float32, unless it is among the features. Plaid's coefficients are too large for bf16."""
+    trains_codebook: Tensor | None = None
+    """By token, whether the codebook gets a gradient from it. Default: from all."""
+
+    def dense(self) -> Tensor:
+        """(batch, length, V) in float32."""
+        return self._by_chunks(_identity)[0][..., : self.vocabulary.size]
+
+    def argmax(self) -> Tensor:
+        return self._by_chunks(_argmax)[0]
+
+    def estimate(self, temperature: float = 1.0) -> Tensor:
+        """xhat = softmax(logits / temperature) C."""
+        return self._by_chunks(_estimate, constants=(temperature,))[0]
+
+    def gated_estimate(self) -> Tensor:
+        """xhat times 1 - entropy / ln V, so that a guess counts for as much as it is sure."""
+        estimate, entropy = self._by_chunks(_estimate_and_entropy)
+        return estimate * (1 - entropy / math.log(self.vocabulary.size)).clamp(0, 1)[..., None]
+
+    def surprisal_and_estimate(self, tokens: Tensor) -> tuple[Tensor, ...]:
+        """-ln p[token] and xhat."""
+        return self._by_chunks(_surprisal_and_estimate, tokens)
+
+    def cross_entropy(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean of -ln p[token], and without a gradient each token's own."""
+        vocabulary = self.vocabulary
+        if self.shortcut is not None or not torch.is_grad_enabled():
+            (surprisal,) = self._by_chunks(_surprisal, tokens)
+            return surprisal.mean(), surprisal.detach()
+        kernel = _compiled(_surprisal_and_slope) if vocabulary.compile else _surprisal_and_slope
+        inputs = (self.features.flatten(0, 1), vocabulary.matrix, vocabulary.bias, tokens.flatten())
+        mean, surprisal = _CrossEntropy.apply(*inputs, vocabulary.trained_columns, self._chunk_tokens, kernel)
+        return mean, surprisal.view(tokens.shape)
+
+    def sparing_codebook(self, rows: Tensor) -> Self:
+        return replace(self, trains_codebook=(~rows)[:, None].expand(self.features.shape[:2]))
+
+    @property
+    def _chunk_tokens(self) -> int:
+        return max(64, LOGITS_AT_ONCE[self.features.device.type] // len(self.vocabulary.bias) // 64 * 64)
+
+    def _by_chunks(self, reduce: Callable, tokens: Tensor | None = None, constants: tuple = ()) -> tuple[Tensor, ...]:
+        """A backward pass makes each chunk's logits again."""
+        vocabulary, shape = self.vocabulary, self.features.shape[:2]
+        weights = (vocabulary.matrix, vocabulary.bias, vocabulary.codebook)
+        run = _compiled(_reduce_chunk) if vocabulary.compile else _reduce_chunk
+        by_token = [x if x is None else x.flatten(0, 1) for x in (self.features, self.shortcut, self.trains_codebook, tokens)]
+        count = -(-shape.numel() // self._chunk_tokens)
+        results = []
+        for chunk in zip(*([None] * count if x is None else x.split(self._chunk_tokens) for x in by_token), strict=True):
+            arguments = (reduce, constants, *weights, *chunk)
+            if torch.is_grad_enabled():
+                results.append(checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False))
+            else:
+                results.append(run(*arguments))
+        return tuple(torch.cat(parts).unflatten(0, shape) for parts in zip(*results, strict=True))
+
+
+@cache
+def _compiled(function: Callable) -> Callable:
+    return torch.compile(function, dynamic=False)
+
+
+def _reduce_chunk(
+    reduce: Callable,
+    constants: tuple,
+    matrix: Tensor,
+    bias: Tensor,
+    codebook: Tensor,
+    features: Tensor,
+    shortcut: Tensor | None,
+    trains_codebook: Tensor | None,
+    tokens: Tensor | None,
+) -> tuple[Tensor, ...]:
+    logits = F.linear(features, matrix, bias).float()
+    if trains_codebook is None or shortcut is None:
+        logits = logits if shortcut is None else logits.addmm(shortcut, codebook.T)
+        return reduce(logits, lambda p: (p.to(codebook.dtype) @ codebook).float(), tokens, *constants)
+    # Beside the codebook stands a detached twin, and each token uses one of the two.
+    twins, live = torch.cat([codebook, codebook.detach()], dim=1), trains_codebook[:, None]
+    logits = logits.addmm(torch.cat([shortcut * live, shortcut * ~live], dim=1), twins.T)
+    return reduce(logits, lambda p: torch.where(live, *(p @ twins).chunk(2, dim=1)), tokens, *constants)
+
+
+def _identity(logits: Tensor, *_: Any) -> tuple[Tensor]:
+    return (logits,)
+
+
+def _argmax(logits: Tensor, *_: Any) -> tuple[Tensor]:
+    return (logits.argmax(1),)
+
+
+def _estimate(logits: Tensor, mix: Callable, _: None, temperature: float) -> tuple[Tensor]:
+    return (mix((logits if temperature == 1 else logits / temperature).softmax(1)),)
+
+
+def _estimate_and_entropy(logits: Tensor, mix: Callable, _: None) -> tuple[Tensor, Tensor]:
+    log_p = logits.log_softmax(1)
+    p = log_p.exp()
+    return mix(p), -torch.linalg.vecdot(p, log_p)
+
+
+def _surprisal(logits: Tensor, _: Callable, tokens: Tensor) -> tuple[Tensor]:
+    return (F.cross_entropy(logits, tokens, reduction="none"),)
+
+
+def _surprisal_and_estimate(logits: Tensor, mix: Callable, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    log_p = logits.log_softmax(1)
+    return -log_p.gather(1, tokens[:, None])[:, 0], mix(log_p.exp())
+
+
+def _surprisal_and_slope(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """-ln p[token], and its gradient in the logits: p, less one at the token."""
+    log_p, index = logits.float().log_softmax(1), tokens[:, None]
+    surprisal = -log_p.gather(1, index)
+    if torch.compiler.is_compiling():  # the comparison fuses into the one pass, where a scatter would not
+        is_token = torch.arange(logits.shape[1], device=logits.device) == index
+        return surprisal[:, 0], (log_p.exp() - is_token.float()).to(logits.dtype)
+    return surprisal[:, 0], log_p.exp_().scatter_(1, index, (-surprisal).expm1()).to(logits.dtype)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """It takes each chunk's gradients while its logits are there: three products, where making them again is four."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor, tokens: Tensor, columns: int, chunk: int, kernel: Callable
+    ) -> tuple[Tensor, Tensor]:
+        matrix_slope = matrix.new_zeros(len(matrix), columns, dtype=torch.float32)
+        bias_slope = torch.zeros_like(bias, dtype=torch.float32)
+        surprisals, x_slopes = [], []
+        for rows, targets in zip(x.split(chunk), tokens.split(chunk), strict=True):
+            surprisal, slope = kernel(F.linear(rows, matrix, bias), targets)
+            surprisals.append(surprisal)
+            x_slopes.append(slope @ matrix)
+            matrix_slope += slope.T @ rows[:, :columns]
+            bias_slope += slope.sum(0)
+        ctx.save_for_backward(torch.cat(x_slopes), matrix_slope, bias_slope)
+        ctx.mark_non_differentiable(surprisal := torch.cat(surprisals))
+        return surprisal.mean(), surprisal
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x_slope, matrix_slope, bias_slope = ctx.saved_tensors
+        scale, untrained = upstream[0] / len(x_slope), x_slope.shape[1] - matrix_slope.shape[1]
+        slopes = [(slope.float() * scale).to(x_slope.dtype) for slope in (x_slope, matrix_slope, bias_slope)]
+        return slopes[0], F.pad(slopes[1], (0, untrained)), slopes[2], None, None, None, None

@@ -1,0 +1,37 @@
+"""Ancestral sampling: K transitions and K + 1 calls."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dit.models.langdit import LangDiT
+from dit.models.logits import Logits
+from dit.models.schedules import alpha_sigma
+from dit.objectives.langflow.sampler import euler_step
+
+
+def ancestral_step(z: Tensor, estimate: Tensor, gamma: Tensor, next_gamma: Tensor, noise: Tensor) -> Tensor:
+    """A draw from q(z' | z, x = estimate)."""
+    (alpha, _), (next_alpha, next_sigma) = alpha_sigma(gamma), alpha_sigma(next_gamma)
+    fresh = -(next_gamma - gamma).expm1()
+    return (1 - fresh) * next_alpha / alpha * z + fresh * next_alpha * estimate + next_sigma * fresh.sqrt() * noise
+
+
+def tempered(z: Tensor, estimate: Tensor, gamma: Tensor, temperature: float) -> Tensor:
+    """The estimate whose implied noise is divided by the temperature."""
+    return estimate / temperature + (1 - 1 / temperature) * z / alpha_sigma(gamma)[0]
+
+
+@torch.no_grad()
+def sample(
+    model: LangDiT, z: Tensor, steps: int, noise: Callable[[int], Tensor] | None, temperature: float = 1.0
+) -> Logits:
+    """From standard normal z. Without `noise` for each step, the steps are Euler's."""
+    gammas = model.schedule.level(torch.linspace(1, 0, steps + 1, dtype=torch.float64, device=z.device))
+    vocabulary, estimate, z = model.vocabulary(), None, z.double()
+    for step, (gamma, next_gamma) in enumerate(zip(gammas[:-1], gammas[1:], strict=True)):
+        estimate = model.denoise(z.float(), gamma.expand(len(z)), estimate, vocabulary).estimate()
+        move = (z, tempered(z, estimate.double(), gamma, temperature), gamma, next_gamma)
+        z = ancestral_step(*move, noise(step)) if noise else euler_step(*move)
+    return model.denoise(z.float(), gammas[-1].expand(len(z)), estimate, vocabulary)
