@@ -7,7 +7,7 @@ override SOURCE := $(value SOURCE)
 override OUT := $(value OUT)
 export SOURCE OUT
 
-.PHONY: help install quickstart encode-latents ray-up ray-down test test-cluster test-gpu lint bench
+.PHONY: help install quickstart quickstart-text encode-latents tokenize ray-up ray-down test test-cluster test-gpu lint bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -21,6 +21,12 @@ $(INSTALLED): pyproject.toml
 
 quickstart: $(INSTALLED) ## Encode, train, sample and score a small model in a few minutes [OUT=folder]
 	$(BIN)/dit run quickstart --out "$${OUT:-runs/quickstart}" $(ARGS)
+
+quickstart-text: $(INSTALLED) ## The same for text [OUT=folder]
+	$(BIN)/dit run quickstart-text --out "$${OUT:-runs/quickstart-text}" $(ARGS)
+
+tokenize: $(INSTALLED) ## Turn documents into token shards [SOURCE=folder OUT=folder ARGS='--tokenizer NAME']
+	$(BIN)/dit tokenize "$$SOURCE" "$$OUT" $(ARGS)
 
 encode-latents: $(INSTALLED) ## Turn class folders into latent shards [SOURCE=folder OUT=folder ARGS='--size 512']
 	$(BIN)/dit encode "$$SOURCE" "$$OUT" $(ARGS)

@@ -11,7 +11,8 @@ from benchmarks.case import Case
 from dit.weights.native import DEFAULT_VAE, LATENT_SCALE
 from pipeline.folders import Output
 from pipeline.shards import latents
-from pipeline.shards.pieces import Example, Pieces
+from pipeline.shards.format import Example
+from pipeline.shards.pieces import Pieces
 from pipeline.sources.folders import open_source
 
 

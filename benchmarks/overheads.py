@@ -25,7 +25,7 @@ from infra.telemetry.metrics import METRICS, MetricsLog, read_metrics
 from infra.telemetry.prometheus import Exporter
 from pipeline.settings.stages import TrainSettings
 from pipeline.training.meters import Meters
-from pipeline.training.monitor import Monitor
+from pipeline.training.monitor import Monitor, Pace
 
 Line = tuple[str, str]
 _SCRAPE_SECONDS = 15
@@ -59,7 +59,7 @@ def telemetry(case: Case, scratch: Path) -> Iterator[Line]:
     gauges.reset()
     with rank.gang(), lease.hold(scratch) as held, Exporter(scratch, "127.0.0.1", "train", "run").serving(0):
         meters = Meters(rank.device)
-        monitor = Monitor(TrainSettings(), MetricsLog(scratch, 0, held), meters, 1, 1)
+        monitor = Monitor(TrainSettings(), MetricsLog(scratch, 0, held), meters, Pace("images", 1, 1, 1))
 
         def loop() -> None:
             for step in meters.waiting_for(iter(range(steps))):

@@ -18,10 +18,10 @@ from dit.randomness import RowRandom
 from infra.devices import Hardware, default_device
 from infra.launch.rank import Rank
 from infra.telemetry.metrics import read_metrics
+from pipeline.sampling.weights import prepare_for_sampling
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.reader import ShardReader
 from pipeline.stages.choices import DTYPES, choose_compile, choose_precision
-from pipeline.stages.sample import prepare_for_sampling
 from pipeline.training.batches import Order, latent_batches
 
 HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # the `dit` command sets this for itself

@@ -1,25 +1,28 @@
 """What work will take, in arithmetic and in bytes. It needs no torch, so a dry run answers at once."""
 
 from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT, DiTConfig
+from dit.models.langdit_config import LangDiTConfig
 from pipeline.settings.stages import SampleSettings, TrainSettings
 
+Config = DiTConfig | LangDiTConfig
 _FLOAT32_BYTES = 4
+_BYTES_PER_SAMPLED_TOKEN = 12
 _TAR_BYTES_PER_EXAMPLE = 2048
 _VAE_GFLOPS_AT_256_PX = {"encoder": 136, "decoder": 311}
 
 
-def training_gflops(model: DiTConfig, global_batch: int, steps: int) -> float:
+def training_gflops(model: Config, global_batch: int, steps: int) -> float:
     """As the paper counts: the backward pass is twice the forward pass."""
     return 3 * model.gflops * global_batch * steps
 
 
-def sampling_gflops(model: DiTConfig, steps: int, guidance: float) -> float:
-    """For one image, without decoding it. Guidance calls the network twice a step."""
+def sampling_gflops(model: Config, steps: int, guidance: float) -> float:
+    """For one sample, without decoding it. Guidance calls the network twice a step."""
     return model.gflops * steps * (1 if guidance == 1 else 2)
 
 
-def evaluation_gflops(model: DiTConfig, settings: SampleSettings) -> float:
-    decoding = _VAE_GFLOPS_AT_256_PX["decoder"] * (model.image_size / 256) ** 2
+def evaluation_gflops(model: Config, settings: SampleSettings) -> float:
+    decoding = _VAE_GFLOPS_AT_256_PX["decoder"] * (model.image_size / 256) ** 2 if isinstance(model, DiTConfig) else 0
     return settings.count * (sampling_gflops(model, settings.steps, settings.guidance) + decoding)
 
 
@@ -32,16 +35,18 @@ def latent_bytes(size: int) -> int:
     return 2 * 2 * 2 * LATENT_CHANNELS * (size // PIXELS_PER_LATENT) ** 2 + _TAR_BYTES_PER_EXAMPLE
 
 
-def sample_bytes(size: int, as_png: int, as_npz: int) -> int:
-    return size * size * (2 * as_png + 3 * as_npz)
+def sample_bytes(model: Config, in_shards: int, in_npz: int) -> int:
+    if isinstance(model, LangDiTConfig):
+        return in_shards * (model.length * _BYTES_PER_SAMPLED_TOKEN + 2 * _TAR_BYTES_PER_EXAMPLE)
+    return model.image_size**2 * (2 * in_shards + 3 * in_npz)
 
 
-def checkpoint_bytes(model: DiTConfig) -> int:
+def checkpoint_bytes(model: Config) -> int:
     """Weights, their EMA and Adam's two moments."""
     return 4 * _FLOAT32_BYTES * model.parameters
 
 
-def snapshot_bytes(model: DiTConfig, settings: TrainSettings, step: int) -> int:
+def snapshot_bytes(model: Config, settings: TrainSettings, step: int) -> int:
     """Of the snapshots after `step`."""
     periods = filter(None, (settings.snapshot_every or settings.checkpoint_every, settings.score_every, settings.steps))
     steps = {kept for period in periods for kept in range((step // period + 1) * period, settings.steps + 1, period)}

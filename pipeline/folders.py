@@ -18,11 +18,11 @@ SAMPLES = "samples"
 _RESULTS = (MANIFEST, f"{RECEIPTS}/[0-9]*.json", f"checkpoints/*/{MANIFEST}")
 
 
-def stored_settings(folder: Location, kind: Kind) -> dict[str, Any] | None:
+def stored_settings(folder: Location, *kinds: Kind) -> dict[str, Any] | None:
     """The settings that the folder's results were made with. An attempt that left no result binds nobody."""
     if not (folder / SETTINGS).is_file():
         return None
-    settings = Stored.from_file(folder / SETTINGS, kind).settings
+    settings = Stored.from_file(folder / SETTINGS, *kinds).settings
     return settings if any(next(folder.glob(pattern), None) for pattern in _RESULTS) else None
 
 

@@ -14,7 +14,7 @@ from infra.telemetry.terminal import progress
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-Kind = Literal["latents", "samples", "run", "checkpoint", "sweep"]
+Kind = Literal["latents", "tokens", "samples", "texts", "run", "checkpoint", "sweep"]
 
 
 class FileRecord(BaseModel, frozen=True):
@@ -27,6 +27,8 @@ class FileRecord(BaseModel, frozen=True):
     """A fingerprint of what the shard was made from."""
     skipped: tuple[str, ...] = ()
     """Unreadable images that were left out."""
+    tokens: int | None = None
+    documents: int | None = None
 
     @classmethod
     def of(cls, name: str, content: Location, **details: Any) -> Self:
@@ -52,13 +54,13 @@ class Stored(BaseModel, frozen=True):
     settings: dict[str, Any]
 
     @classmethod
-    def from_file(cls, file: Location, kind: Kind) -> Self:
+    def from_file(cls, file: Location, *kinds: Kind) -> Self:
         try:
             content = json.loads(file.read_bytes())
             if content["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{file} was written by a newer dit-suite. Upgrade to read it.")
-            if content["kind"] != kind:
-                raise UserError(f"{file.parent} is a {content['kind']} folder, where a {kind} folder is needed.")
+            if content["kind"] not in kinds:
+                raise UserError(f"{file.parent} is a {content['kind']} folder, where a {kinds[0]} folder is needed.")
             return cls.model_validate(content)
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{file} is damaged, or was not written by dit-suite. Restore it from a copy.") from None

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dit.models.config import DiTConfig
 from dit.weights.native import checkpoints
 from infra.errors import UserError
 from infra.storage.files import Location
+from pipeline.costs import Config
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.stages import SampleSettings
 
@@ -24,7 +26,7 @@ class Evaluation:
     step: int
     settings: SampleSettings
     scorings: list[Recipe]
-    """Their `fid` and `reference` count."""
+    """Their `fid` and `reference`, or their `genppl`, count."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,13 @@ class Trial:
     run: Location
     evaluations: list[Evaluation]
     trains: bool = True
+
+    def check_sampling(self, model: Config) -> None:
+        for evaluation in self.evaluations:
+            if isinstance(model, DiTConfig):
+                evaluation.settings.check_for_images(model.classes, can_guide=self.recipe.train.label_dropout > 0)
+            else:
+                evaluation.settings.check_for_text(model.formulation)
 
 
 def evaluations(variants: Sequence[Variant], steps: Sequence[int], home: Location) -> list[Evaluation]:

@@ -14,14 +14,14 @@ import yaml
 from hypothesis import settings
 from safetensors.torch import load_file
 
-from tests.support import FIXTURES, TINY_RECIPE, Dit, write_class_folders
+from tests.support import FIXTURES, TINY_RECIPE, TINY_TEXT_RECIPE, Dit, write_class_folders
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: "photos" not in item.fixturenames)  # the longest test starts first
+    items.sort(key=lambda item: not {"photos", "books"} & set(item.fixturenames))  # the longest tests start first
 
 
 def pytest_runtest_setup(item):
@@ -78,6 +78,39 @@ def photos():
     if not folder or not Path(folder).is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("DIT_TEST_PHOTOS names no folder of ImageNet classes")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def books():
+    """JSON Lines of about a million tokens of real prose, which do not ship with the project either."""
+    folder = os.environ.get("DIT_TEST_BOOKS")
+    if not folder or not Path(folder).is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("DIT_TEST_BOOKS names no folder of documents")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def prose(tmp_path_factory):
+    """Token shards of the embedded prose."""
+    folder = tmp_path_factory.mktemp("prose")
+    Dit().ok("tokenize", "embedded:prose", folder, tokenizer="embedded:prose-bpe")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def text_recipe(tmp_path_factory):
+    file = tmp_path_factory.mktemp("recipe") / "tiny-text.yaml"
+    file.write_text(yaml.safe_dump(TINY_TEXT_RECIPE))
+    return file
+
+
+@pytest.fixture(scope="session")
+def trained_text(tmp_path_factory, text_recipe, prose):
+    """An undisturbed run of 20 steps under each formulation."""
+    runs = {formulation: tmp_path_factory.mktemp(formulation) for formulation in ("langflow", "plaid")}
+    for formulation, folder in runs.items():
+        Dit().ok("train", text_recipe, data=prose, out=folder, **{"langdit.formulation": formulation})
+    return runs
 
 
 @pytest.fixture(scope="session")

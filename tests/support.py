@@ -33,6 +33,13 @@ TINY_RECIPE = {
         "checkpoint_every": 5,
     },
 }
+TINY_TEXT_RECIPE = {
+    "tokenize": {"tokenizer": "embedded:prose-bpe"},
+    "langdit": {"depth": 2, "width": 24, "heads": 3, "length": 12, "narrow_condition_width": 8, "shortcut_warmup": 10},
+    "train": TINY_RECIPE["train"] | {"global_batch": 12},
+    "sample": {"count": 4, "steps": 3, "shard_size": 2},
+    "genppl": {"scorer": "distilgpt2"},
+}
 
 
 def command_line(*arguments, **flags):

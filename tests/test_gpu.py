@@ -12,7 +12,7 @@ from dit.models.vae import VAE
 from dit.randomness import RowRandom
 from infra.engine.memory import state_bytes
 from infra.engine.optimizer import AdamW
-from pipeline.stages.sample import prepare_for_sampling
+from pipeline.sampling.weights import prepare_for_sampling
 from tests.infra.engines import Problem
 from tests.support import joined, launch, losses, picture, random_model, read_shards, relative_error
 

@@ -46,8 +46,13 @@ def surprisal(scorer: Any, batch: Sequence[Window]) -> list[float]:
     """Each window's sum over its counted tokens. Padding follows the text, where a causal model cannot see it."""
     rows = [torch.from_numpy(window.tokens).to(scorer.device) for window in batch]
     logits = scorer(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), use_cache=False).logits
-    losses = (F.cross_entropy(own[: len(row) - 1].float(), row[1:], reduction="none") for own, row in zip(logits, rows, strict=True))
-    return [float(loss.cpu().double().numpy()[window.counted].sum()) for loss, window in zip(losses, batch, strict=True)]
+    losses = (
+        F.cross_entropy(own[: len(row) - 1].float(), row[1:], reduction="none")
+        for own, row in zip(logits, rows, strict=True)
+    )
+    return [
+        float(loss.cpu().double().numpy()[window.counted].sum()) for loss, window in zip(losses, batch, strict=True)
+    ]
 
 
 def score(

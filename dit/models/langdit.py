@@ -1,4 +1,4 @@
-"""LangDiT: a transformer that denoises token embeddings. With its six switches off it is LangFlow's (arXiv 2604.11748)."""
+"""LangDiT denoises token embeddings. With its six switches off it is LangFlow's network (arXiv 2604.11748)."""
 
 import math
 from functools import partial

@@ -95,11 +95,15 @@ class Logits:
         """A backward pass makes each chunk's logits again."""
         vocabulary, shape = self.vocabulary, self.features.shape[:2]
         weights = (vocabulary.matrix, vocabulary.bias, vocabulary.codebook)
-        run = _compiled(_reduce_chunk) if vocabulary.compile else _reduce_chunk
-        by_token = [x if x is None else x.flatten(0, 1) for x in (self.features, self.shortcut, self.trains_codebook, tokens)]
+        run: Callable = _compiled(_reduce_chunk) if vocabulary.compile else _reduce_chunk
+        by_token = [
+            x if x is None else x.flatten(0, 1) for x in (self.features, self.shortcut, self.trains_codebook, tokens)
+        ]
         count = -(-shape.numel() // self._chunk_tokens)
         results = []
-        for chunk in zip(*([None] * count if x is None else x.split(self._chunk_tokens) for x in by_token), strict=True):
+        for chunk in zip(
+            *([None] * count if x is None else x.split(self._chunk_tokens) for x in by_token), strict=True
+        ):
             arguments = (reduce, constants, *weights, *chunk)
             if torch.is_grad_enabled():
                 results.append(checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False))

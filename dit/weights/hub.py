@@ -1,6 +1,7 @@
 """Pretrained networks from the Hugging Face Hub, its local cache, or a folder."""
 
 from pathlib import Path
+from typing import Any
 
 from dit.errors import WeightsError
 
@@ -23,3 +24,17 @@ def pretrained_folder(name: str, weights_file: str) -> Path:
         if not (folder / file).exists():
             raise WeightsError(f"{folder} has no {file}. Give the folder of the model, saved as safetensors.")
     return folder
+
+
+def from_pretrained(loader: Any, name: str, **options: Any) -> Any:
+    """With one of transformers' Auto classes. Code that comes with a model is never run."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    try:
+        return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # as above
+        raise WeightsError(
+            f"{name} could not be loaded from a folder or the Hugging Face Hub ({str(error).strip().splitlines()[0]}). "
+            "Check the name, or download it elsewhere and give its folder."
+        ) from error

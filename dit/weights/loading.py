@@ -40,7 +40,7 @@ def load_weights(path: Path, *, step: int | None = None, ema: bool = True, heads
         model = build(description.model, tensors)
     except (KeyError, RuntimeError) as error:
         raise WeightsError(
-            f"{file} is not a DiT or LangDiT in our format, the DiT authors' or LangFlow's: missing or misshapen {error}"
+            f"{file} is not a DiT or LangDiT in our format or its authors': missing or misshapen {error}"
         ) from error
     check_choice(path, description, step, ema)
     return Weights(model.eval(), description, file, sha256)

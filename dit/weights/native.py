@@ -16,7 +16,7 @@ from dit.models.langdit_config import LangDiTConfig
 FORMAT_VERSION = 1
 METADATA_KEY = "dit-suite"
 DEFAULT_VAE = "stabilityai/sd-vae-ft-ema"
-DEFAULT_TOKENIZER = "gpt2"
+DEFAULT_TOKENIZER = "openai-community/gpt2"
 LATENT_SCALE = 0.18215
 _LONGEST_HEADER = 100_000_000  # the limit of safetensors
 

@@ -117,7 +117,9 @@ class FlatModel(nn.Module):
         """Call `function` on the model. Its weights exist only meanwhile, so a loss that reads them must be inside."""
         applier = self.unregistered[0]
         weights = self.rest_layout.split(self.flat) | self.apart
-        return functional_call(applier, {f"model.{name}": w for name, w in weights.items()}, function, tie_weights=False)
+        return functional_call(
+            applier, {f"model.{name}": w for name, w in weights.items()}, function, tie_weights=False
+        )
 
     def train(self, mode: bool = True) -> Self:
         for module in self.unregistered:

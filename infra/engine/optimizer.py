@@ -72,7 +72,8 @@ class ShardOptimizer(torch.optim.Optimizer):
         for (name, parts), gradient in zip(self.apart.items(), gradients, strict=True):
             own, weights = self.adamw.apart[name], parts["raw"]
             rates = self._rates(group["lr"] * own.rate_factor, own.weight_decay, finite)
-            _update(weights, gradient.view_as(weights), *(parts[key] for key in STATE_KEYS), rates, own.minimum)
+            moments_and_ema = (parts["exp_avg"], parts["exp_avg_sq"], parts["ema"])
+            _update(weights, gradient.view_as(weights), *moments_and_ema, rates, own.minimum)
 
     def _reduce(self, squares: Tensor) -> tuple[Tensor, list[Tensor]]:
         """One collective gives the whole gradient's sum of squares, and the mean gradients of the parameters apart."""
@@ -113,7 +114,15 @@ def _sum_of_squares(gradient: Tensor) -> Tensor:
     return gradient.square().sum()
 
 
-def _update(weights: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, ema: Tensor, rates: Tensor, minimum: float | None = None) -> None:
+def _update(
+    weights: Tensor,
+    gradient: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    ema: Tensor,
+    rates: Tensor,
+    minimum: float | None = None,
+) -> None:
     clip, mean_rate, square_rate, shrink, step_size, epsilon, ema_rate = rates.unbind()
     gradient = (gradient * clip).nan_to_num_(0)  # a skipped step's clip is 0, which leaves only zeros and NaN
     exp_avg.lerp_(gradient, mean_rate)

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
@@ -40,6 +41,8 @@ class State(NamedTuple):
     parts: Mapping[str, Mapping[str, Tensor]]
     """For each of PARTS, float32 tensors by parameter name. Moments that are left out are zero."""
     updates: int
+    extra: Mapping[str, Sequence[float]] = MappingProxyType({})
+    """What the objective remembers. The engine only passes it by."""
 
 
 class Engine(Generic[Batch]):
@@ -62,7 +65,12 @@ class Engine(Generic[Batch]):
         self._loss, self._rank = loss, rank
         self._deepspeed = _import_deepspeed(rank)
         self._model = FlatModel(
-            model, adamw.apart, rank.device, rank.count, compile=execution.compile, gathered_per_pass=execution.zero == 3
+            model,
+            adamw.apart,
+            rank.device,
+            rank.count,
+            compile=execution.compile,
+            gathered_per_pass=execution.zero == 3,
         )
         flats = list(self._model.parameters())
         self._optimizer = ShardOptimizer([*flats], self._model.apart, adamw, rank.device, execution.compile)

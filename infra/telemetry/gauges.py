@@ -15,9 +15,14 @@ def show(**values: Value) -> None:
     plain.update(values)
 
 
-def note_progress(done: float, total: float) -> None:
+def note_activity() -> None:
+    """Work goes on, although nothing countable has been finished."""
     global _last_progress
     _last_progress = time.monotonic()
+
+
+def note_progress(done: float, total: float) -> None:
+    note_activity()
     plain["progress_done"], plain["progress_goal"] = done, total
 
 

@@ -13,12 +13,14 @@ from infra.telemetry.terminal import say
 from pipeline.cli.base import Command
 from pipeline.cli.flags import parse
 from pipeline.cli.results import Report, Status
-from pipeline.cli.stages import Encode, Fid, Sample, Train
+from pipeline.cli.scoring import Fid, GenPPL, Nll
+from pipeline.cli.stages import Encode, Sample, Tokenize, Train
 from pipeline.cli.studies import Run, Sweep
 from pipeline.settings.site import load_site
 
 COMMANDS: dict[str, type[Command]] = {
-    command.__name__.lower(): command for command in (Run, Encode, Train, Sample, Fid, Sweep, Status, Report)
+    command.__name__.lower(): command
+    for command in (Run, Encode, Tokenize, Train, Sample, Fid, GenPPL, Nll, Sweep, Status, Report)
 }
 INTERRUPTED = 130
 
@@ -48,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _overview() -> str:
-    verbs = (f"  {verb:<8}{str(inspect.getdoc(command)).splitlines()[0]}" for verb, command in COMMANDS.items())
+    verbs = (f"  {verb:<10}{str(inspect.getdoc(command)).splitlines()[0]}" for verb, command in COMMANDS.items())
     return "\n".join(
         ["usage: dit COMMAND [options]", "", *verbs, "", "`dit COMMAND --help` lists a command's options."]
     )

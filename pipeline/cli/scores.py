@@ -8,12 +8,58 @@ from pipeline.results.scores import title
 
 
 def show_scores(record: dict[str, Any], as_json: bool) -> None:
-    print(json.dumps(record) if as_json else _table(record), flush=True)
+    print(json.dumps(record) if as_json else table(_rows(record), "<<"), flush=True)
     for warning in record["warnings"]:
         say(f"Warning: {warning}")
 
 
-def _table(record: dict[str, Any]) -> str:
+def _rows(record: dict[str, Any]) -> list[tuple[str, str]]:
+    return (_genppl if "genppl" in record else _nll if "nll" in record else _fid)(record)
+
+
+def _weights(weights: dict[str, Any]) -> tuple[str, str]:
+    step = f" at step {weights['step']:,}" if weights["step"] else ""
+    return "weights", f"{weights['kind']}{step}, sha256 {weights['sha256'][:12]}"
+
+
+def _genppl(record: dict[str, Any]) -> list[tuple[str, str]]:
+    samples, scorer = record["samples"], record["scorer"]
+    settings, ends = samples["settings"], "every" if scorer["counting"] == "langflow" else "only the first"
+    whose = "generated" if settings else "scorer's"
+    rows = [
+        ("GenPPL", f"{record['genppl']:.2f} ± {record['genppl_standard_error']:.2f} (standard error)"),
+        ("entropy", f"{record['entropy']:.3f} nats, on the {whose} tokens"),
+    ]
+    if "scorer_entropy" in record:
+        rows.append(("", f"{record['scorer_entropy']:.3f} nats, on the scorer's tokens"))
+    rows += [
+        ("scorer", f"{scorer['name']}, {scorer['precision']}"),
+        ("counting", f"{scorer['counting']}: {record['scored_tokens']:,} tokens, and {ends} end-of-text counts"),
+        ("samples", f"{samples['count']:,}, {samples['location']}"),
+    ]
+    if settings:
+        how = "{steps} {sampler} steps, temperature {temperature:g}, {length:,} tokens, seed {seed}, {precision}"
+        rows += [_weights(settings["weights"]), ("sampling", how.format(**settings))]
+        rows.append(("protocol", settings["protocol"] or "none of the paper's"))
+    return rows
+
+
+def _nll(record: dict[str, Any]) -> list[tuple[str, str]]:
+    protocol = record["protocol"]
+    method = (
+        "ODE, mode {mode}, {steps} Heun steps" if protocol["mode"] else "variational bound, {steps} times a sequence"
+    )
+    return [
+        ("NLL", f"{record['nll']:.4f} ± {record['nll_standard_error']:.4f} nats a token (standard error)"),
+        ("PPL", f"{record['ppl']:.2f}"),
+        ("method", method.format(**protocol)),
+        ("sequences", "{count:,} of {length:,} tokens, {packing}, seed {seed}".format(**protocol)),
+        ("data", record["data"]["location"]),
+        _weights(record["weights"]),
+    ]
+
+
+def _fid(record: dict[str, Any]) -> list[tuple[str, str]]:
     samples, reference = record["samples"], record["reference"]
     rows = [(title(key, samples["count"]), f"{value:.4f}") for key, value in record.items() if isinstance(value, float)]
     stored = "its stored statistics, and " if reference["statistics"] == "stored" else ""
@@ -23,10 +69,8 @@ def _table(record: dict[str, Any]) -> str:
         ("reference", f"{reference['location']}: {stored}{reference['count']:,} images"),
     ]
     if settings := samples["settings"]:
-        weights = settings["weights"]
-        step = f" at step {weights['step']:,}" if weights["step"] else ""
         rows += [
-            ("weights", f"{weights['kind']}{step}, sha256 {weights['sha256'][:12]}"),
+            _weights(settings["weights"]),
             (
                 "sampling",
                 f"{settings['steps']} {settings['sampler'].upper()} steps, guidance {settings['guidance']:g} on "
@@ -36,4 +80,4 @@ def _table(record: dict[str, Any]) -> str:
             ("decoder", settings["decoder"]),
             ("protocol", settings["protocol"] or "none of the paper's"),
         ]
-    return table(rows, "<<")
+    return rows

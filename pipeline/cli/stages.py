@@ -1,28 +1,30 @@
 """The verbs of single stages. Each class is a verb's arguments, its docstring is the help, and `run` makes its job."""
 
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
-
-from pydantic import Field
 
 from infra.launch.jobs import Job
 from infra.telemetry.terminal import say
 from pipeline.cli.base import Launched
 from pipeline.cli.flags import POSITIONAL
-from pipeline.cli.scores import show_scores
 from pipeline.folders import SAMPLES
 from pipeline.results.scores import RUN
-from pipeline.settings.base import AnyPath
+from pipeline.settings.base import AnyPath, merge
 from pipeline.settings.recipe import resolve
 from pipeline.settings.site import EMBEDDED_SIZE, EMBEDDED_SOURCE, Site, site_file
 from pipeline.settings.stages import (
     EncodeSettings,
-    FidSettings,
     ImageSize,
     ModelSettings,
     SampleSettings,
     TrainSettings,
+)
+from pipeline.settings.text import (
+    EMBEDDED_PROSE,
+    TEXT_DEFAULTS,
+    LangDiTSettings,
+    TokenizeSettings,
 )
 from pipeline.trials import Trial, Variant, to_train
 
@@ -58,28 +60,56 @@ class Encode(EncodeSettings, Launched):
             )
 
 
+class Tokenize(TokenizeSettings, Launched):
+    """Turn documents into token shards.
+
+    Example: dit tokenize /datasets/openwebtext data/openwebtext-gpt2
+    """
+
+    source: Annotated[AnyPath | None, POSITIONAL] = None
+    """A text, JSON Lines, Parquet or tar file, or a folder. Default: the site's OpenWebText, or the embedded prose."""
+    out: Annotated[AnyPath | None, POSITIONAL] = None
+    """Where the shards go. Default: NAME-TOKENIZER in the site's data folder."""
+
+    def run(self, site: Site) -> None:
+        source = self.source or site.openwebtext or EMBEDDED_PROSE
+        settings = resolve(site, None, {"tokenize": self.given(TokenizeSettings)}).tokenize
+
+        def job() -> Job:
+            from pipeline.stages.tokenize import Tokenize
+
+            return Tokenize.of(source, self.out or site.tokens_folder(source, settings.tokenizer), settings)
+
+        self.launch_one(site, job)
+        if not (self.source or site.openwebtext):
+            say(f"No source was given, so that is the embedded prose. Give one, or set `openwebtext:` in {site_file()}")
+
+
 class Train(TrainSettings, Launched):
-    """Train a model on latent shards, or resume its run.
+    """Train a model on latent or token shards, or resume its run.
 
     Example: dit train dit-xl2-256 --data data/imagenet-256 --out runs/xl2
     """
 
     recipe: Annotated[str, POSITIONAL]
-    """A YAML file, or one of quickstart, dit-xl2-256 and dit-xl2-512. It overrides the defaults shown here."""
+    """A YAML file, or a packaged recipe such as dit-xl2-256 or langdit-owt. It overrides the defaults shown here."""
     data: AnyPath | None = None
-    """The latent shards. Default: where `dit encode` puts the recipe's source."""
+    """The shards. Default: where `dit encode` or `dit tokenize` puts the recipe's source."""
     out: AnyPath | None = None
     """The run's folder. Default: RECIPE/run in the site's runs folder."""
     size: ImageSize | None = None
     """The image size that the shards must have. Default: the recipe's `encode.size`."""
+    tokenizer: str | None = None
+    """The tokenizer that the shards must have. Default: the recipe's `tokenize.tokenizer`."""
     model: ModelSettings = ModelSettings()
+    langdit: LangDiTSettings = LangDiTSettings()
 
     def run(self, site: Site) -> None:
-        flags = {"train": self.given(TrainSettings), "model": self.model.given(), "encode": {}}
-        if self.size:
-            flags["encode"]["size"] = self.size
+        flags = {"train": self.given(TrainSettings), "model": self.model.given(), "langdit": self.langdit.given()}
+        for section, shared in (("encode", "size"), ("tokenize", "tokenizer")):
+            flags[section] = {shared: getattr(self, shared)} if getattr(self, shared) else {}
         recipe = resolve(site, self.recipe, flags)
-        data = self.data or site.latents_folder(recipe.source, recipe.encode.size)
+        data = self.data or recipe.site_shards(site, recipe.source)
         out = self.out or site.runs / Path(self.recipe).stem / RUN
         name = out.parent.name if out.name == RUN else out.name
 
@@ -97,13 +127,13 @@ class Train(TrainSettings, Launched):
 
 
 class Sample(SampleSettings, Launched):
-    """Export sample shards and a preview grid.
+    """Export sample shards, of images or text, and a preview.
 
     Example: dit sample runs/xl2 samples/xl2 --protocol dit-guided
     """
 
     model: Annotated[AnyPath, POSITIONAL]
-    """A run, one of its checkpoints, or a weights file, ours or the DiT authors'."""
+    """A run, one of its checkpoints, or a weights file, ours, the DiT authors' or LangFlow's."""
     out: Annotated[AnyPath, POSITIONAL]
     """Where the samples go."""
 
@@ -113,30 +143,10 @@ class Sample(SampleSettings, Launched):
         def job() -> Job:
             from pipeline.stages.sample import Sample, pin_step
 
-            return Sample(out=self.out, model=self.model, settings=pin_step(self.model, self.out, settings))
+            pinned = pin_step(self.model, self.out, settings)
+            sample = Sample(out=self.out, model=self.model, settings=pinned)
+            if not sample.makes_text:
+                return sample
+            return replace(sample, settings=SampleSettings(**merge(TEXT_DEFAULTS["sample"], pinned.given())))
 
         self.launch_one(site, job)
-
-
-class Fid(FidSettings, Launched):
-    """Score samples against a reference: FID, sFID, Inception Score, precision and recall.
-
-    Example: dit fid samples/xl2 VIRTUAL_imagenet256_labeled.npz
-    """
-
-    samples: Annotated[AnyPath, POSITIONAL]
-    """Sample shards, a folder of images or an .npz."""
-    reference: Annotated[AnyPath, POSITIONAL]
-    """ADM's reference .npz, or images in any of those forms."""
-    as_json: bool = Field(False, alias="json")
-    """Print the score as JSON."""
-
-    def run(self, site: Site) -> None:
-        settings = resolve(site, None, {"fid": self.given(FidSettings)}).fid
-
-        def job() -> Job:
-            from pipeline.stages.fid import Score
-
-            return Score(out=self.samples, reference=self.reference, settings=settings)
-
-        self.launch_one(site, job, then=partial(show_scores, as_json=self.as_json))

@@ -25,17 +25,17 @@ from pipeline.settings.site import Site, site_file
 
 
 class Run(Recipe, Launched):
-    """Encode, train, sample, score and report, doing only what is not done yet.
+    """Make shards, train, sample, score and report, doing only what is not done yet.
 
     Example: dit run quickstart --out runs/quickstart
     """
 
     recipe: Annotated[str, POSITIONAL]
-    """A YAML file, or one of quickstart, dit-xl2-256 and dit-xl2-512."""
+    """A YAML file, or a packaged recipe such as quickstart, quickstart-text, dit-xl2-256 or langdit-owt."""
     out: AnyPath | None = None
-    """Gets latents/, run/, samples/ and report.html. Default: the recipe's name in the site's runs folder."""
+    """Gets the shards, run/, samples/ and report.html. Default: the recipe's name in the site's runs folder."""
     data: AnyPath | None = None
-    """Where the latent shards are or go. Default: OUT/latents, or for the site's ImageNet its data folder."""
+    """Where the shards are or go. Default: in OUT, or for the site's own data set in its data folder."""
     as_json: bool = Field(False, alias="json")
     """Print the score as JSON."""
 
@@ -43,23 +43,20 @@ class Run(Recipe, Launched):
         recipe, placement = resolve(site, self.recipe, self.given(Recipe)), self.placement(site)
         source, name = _source(recipe, site), Path(self.recipe).stem
         out = self.out or site.runs / name
-        data = self.data or (out / "latents" if recipe.source else site.latents_folder(None, recipe.encode.size))
+        data = self.data or (out / recipe.shards_name if recipe.source else recipe.site_shards(site, None))
         from infra.launch.execute import foresee
         from pipeline.results.report import refresh_report
-        from pipeline.sources.folders import open_source
-        from pipeline.stages.chains import Chains, check_references
+        from pipeline.stages.chains import Chains, check_references, prepare
         from pipeline.stages.choices import choose_compile
-        from pipeline.stages.encode import Encode
         from pipeline.stages.train import plan_execution
         from pipeline.trials import Variant, to_train
 
         # What a late stage would refuse is refused now, not after weeks of training.
-        encode = Encode.of(open_source(source), data, recipe.encode)
-        config, machines = recipe.model.config(recipe.encode.size, len(encode.source.classes)), foresee(placement)
+        (encode, config), machines = prepare(recipe, source, data), foresee(placement)
         plan_execution(recipe.train, config, machines)
         choose_compile(recipe.sample.compile, machines.hardware)
-        recipe.sample.check(config.classes, can_guide=recipe.train.label_dropout > 0)
         trial = to_train(name, recipe, [Variant("", recipe)], data, out / RUN, out / SAMPLES)
+        trial.check_sampling(config)
         (train,) = Chains(site, source, _report_by_jobs(out, placement)).of(trial)
         check_references([trial], [train], thorough=not self.dry_run and not train.progress())
 
@@ -70,7 +67,8 @@ class Run(Recipe, Launched):
             else:
                 show_settings("train", {"model": config.model_dump(mode="json"), "train": _plain(recipe, "train")})
             show_settings("sample", _plain(recipe, "sample"))
-            show_settings("fid", _plain(recipe, "fid"))
+            scoring = "genppl" if recipe.is_text else "fid"
+            show_settings(scoring, _plain(recipe, scoring))
             return
         train, last = _always_score_last(train)
         results = launch([replace(encode, followers=(train,))], placement)
@@ -90,7 +88,7 @@ class Sweep(Recipe, Launched):
     out: AnyPath | None = None
     """Gets a folder for each trial, and report.html. Default: the file's name in the site's runs folder."""
     data: AnyPath | None = None
-    """Where the latent shards are or go. Default: OUT/latents, or for the site's ImageNet its data folder."""
+    """Where the shards are or go. Default: in OUT, or for the site's own data set in its data folder."""
     tflops: PositiveFloat = 250
     """The rate of one GPU that a dry run's estimate assumes."""
 
@@ -107,9 +105,7 @@ class Sweep(Recipe, Launched):
         from infra.launch.execute import foresee
         from pipeline.results.report import refresh_report
         from pipeline.results.runs import record_sweep
-        from pipeline.sources.folders import open_source
-        from pipeline.stages.chains import Chains, check_references
-        from pipeline.stages.encode import Encode
+        from pipeline.stages.chains import Chains, check_references, prepare
 
         check_lasting(plan.out)
         foresee(placement)
@@ -120,7 +116,7 @@ class Sweep(Recipe, Launched):
         others = [job for trial in trials if not trial.trains for job in Chains(site, None, report).of(trial)]
         check_references(trials, trainings + others, thorough=True)
         if source:
-            encode = Encode.of(open_source(source), plan.data, plan.recipe.encode)
+            encode, _ = prepare(plan.recipe, source, plan.data)
             trainings = [replace(encode, followers=tuple(trainings))]
         record_sweep(plan.out, [(member.trial.name, member.folder, member.trial.run) for member in plan.members])
         try:
@@ -133,9 +129,10 @@ class Sweep(Recipe, Launched):
 
 
 def _source(recipe: Recipe, site: Site) -> Location:
-    if source := recipe.source or site.imagenet:
+    if source := recipe.source or recipe.site_source(site):
         return source
-    raise UserError(f"The recipe names no source. Give --source, or set `imagenet:` in {site_file()}.")
+    key = "openwebtext" if recipe.is_text else "imagenet"
+    raise UserError(f"The recipe names no source. Give --source, or set `{key}:` in {site_file()}.")
 
 
 def _report_by_jobs(out: Location, placement: Placement) -> Location | None:

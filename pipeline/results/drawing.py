@@ -13,6 +13,7 @@ from infra.storage.files import Location, read_json
 from infra.telemetry.terminal import printable
 from pipeline.manifests import MANIFEST
 from pipeline.results.figures import Figure
+from pipeline.shards import texts
 from pipeline.shards.images import PREVIEW
 
 _STYLE = {
@@ -80,13 +81,16 @@ def draw(figure: Figure, runs: Sequence[str]) -> str:
 class Strip(NamedTuple):
     folder: str
     settings: dict
-    image: str
+    image: str = ""
+    text: str = ""
 
 
 def strip(samples: Location) -> Strip | None:
     """The first samples, in a row. Sample i has the same noise and label in every folder of one seed."""
     with suppress(FileNotFoundError):
         if manifest := read_json(samples / MANIFEST, None):
+            if manifest["kind"] == "texts":
+                return Strip(samples.name, manifest["settings"], text=(samples / texts.PREVIEW).read_bytes().decode())
             preview, size = Image.open(io.BytesIO((samples / PREVIEW).read_bytes())), manifest["settings"]["size"]
             count, columns = (
                 min(_STRIP_IMAGES, manifest["count"], preview.width * preview.height // size**2),

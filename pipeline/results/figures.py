@@ -37,7 +37,11 @@ class Figure(NamedTuple):
 
 def figures(histories: Sequence[History]) -> Iterator[Figure]:
     measurements = [measurement for history in histories for measurement in history.measurements]
-    yield from _loss_figures([history for history in histories if history.log])
+    logged = [history for history in histories if history.log]
+    for objective in dict.fromkeys(map(_objective, logged)):  # the losses of different objectives do not compare
+        yield from _loss_figures([history for history in logged if _objective(history) == objective], objective)
+    yield from _text_figures([each for each in measurements if each.score.is_text])
+    measurements = [each for each in measurements if not each.score.is_text]
     if curves := _comparable(measurements, "step", free="step"):
         yield _figure(curves, "step")
         if len(histories) > 1:
@@ -51,23 +55,46 @@ def figures(histories: Sequence[History]) -> Iterator[Figure]:
         yield from (_figure(guided, "guidance", metric, free="guidance") for metric in guided[0].score.values)
 
 
-def _loss_figures(histories: Sequence[History]) -> Iterator[Figure]:
-    if not histories:
-        return
+def _objective(history: History) -> str | None:
+    return getattr(history.run.model, "formulation", None)
+
+
+def _text_figures(measurements: Sequence[Measurement]) -> Iterator[Figure]:
+    """GenPPL and entropy against step, for each way of sampling. Each formulation has a sampler of its own."""
+    groups: dict[str, list[Measurement]] = defaultdict(list)
+    for each in measurements:
+        is_usual = each.conditions["sampler"] == (
+            "ancestral" if each.score.sampling["model"]["formulation"] == "plaid" else "euler"
+        )
+        groups[repr(each.conditions | {"sampler": is_usual})].append(each)
+    for group in groups.values():
+        yield from (_figure(group, "step", metric) for metric in ("genppl", "entropy"))
+
+
+def _loss_figures(histories: Sequence[History], objective: str | None) -> Iterator[Figure]:
+    title = f"Loss ({objective})" if objective else "Loss"
     curves = []
     for history in histories:
         width = -(-len(history.log) // _POINTS_ON_A_CURVE)
         bins = (history.log[start : start + width] for start in range(0, len(history.log), width))
         curves.append(Series(history.run.name, [(rows[-1]["step"], fmean(r["loss"] for r in rows)) for rows in bins]))
     caption = f"Logged rows, averaged down to at most {_POINTS_ON_A_CURVE} points."
-    yield Figure("Loss", _AXES["step"], False, curves, caption, marked=False)
+    yield Figure(title, _AXES["step"], False, curves, caption, marked=False)
+    validated = [
+        Series(history.run.name, points)
+        for history in histories
+        if (points := [(row["step"], row["validation_loss"]) for row in history.log if row.get("validation_loss")])
+    ]
+    if validated:
+        caption = "Of the raw weights, on fixed windows and noise."
+        yield Figure(f"Validation loss ({objective})", _AXES["step"], False, validated, caption)
     step = min(history.log[-1]["step"] for history in histories)
-    points = []
+    losses = []
     for history in histories:
         if rows := [row["loss"] for row in history.log if 0.9 * step <= row["step"] <= step][-_ROWS_IN_A_MEAN:]:
-            points.append(Series(history.run.name, [(history.run.model.gflops, fmean(rows))]))
-    if len({series.points[0][0] for series in points}) > 1:
-        yield Figure("Loss", _AXES["gflops"], True, points, f"Just before step {step:,}, which all runs have reached.")
+            losses.append(Series(history.run.name, [(history.run.model.gflops, fmean(rows))]))
+    if len({series.points[0][0] for series in losses}) > 1 and not objective:
+        yield Figure("Loss", _AXES["gflops"], True, losses, f"Just before step {step:,}, which all runs have reached.")
 
 
 def _comparable(measurements: Sequence[Measurement], axis: str, free: str) -> list[Measurement]:
@@ -99,10 +126,14 @@ def _figure(group: list[Measurement], axis: str, metric: str | None = None, free
     parts = {
         "step": f"step {first.score.step:,}" if len({each.score.step for each in group}) == 1 else "",
         "count": f"{held['count']:,} samples",
-        "steps": f"{held['steps']} {held['sampler'].upper()} steps",
-        "guidance": f"guidance {held['guidance']:g}",
-        "features": f"{held['features']} features",
+        "steps": f"{held['steps']} steps"
+        if first.score.is_text
+        else f"{held['steps']} {held['sampler'].upper()} steps",
     }
+    if first.score.is_text:
+        parts["scorer"] = f"temperature {held['temperature']:g}, scored by {held['scorer_name'].split('/')[-1]}"
+    else:
+        parts |= {"guidance": f"guidance {held['guidance']:g}", "features": f"{held['features']} features"}
     caption = ", ".join(text for name, text in parts.items() if text and name != free)
     curves = [Series(name, sorted(ours), theirs) for name, (ours, theirs) in series.items()]
     return Figure(first.score.title(metric), _AXES[axis], axis not in _LINEAR_AXES, curves, f"Held equal: {caption}.")

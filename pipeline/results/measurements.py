@@ -35,6 +35,10 @@ class Measurement:
     def conditions(self) -> dict[str, Any]:
         """Two scores compare only if these are equal, apart from the one that a figure varies."""
         sampling, record = self.score.sampling, self.score.record
+        if self.score.is_text:
+            shared = ("count", "length", "sampler", "steps", "temperature", "seed")
+            scorer = {f"scorer_{key}": record["scorer"][key] for key in ("name", "sha256", "counting")}
+            return {name: sampling[name] for name in shared} | {"weights": sampling["weights"]["kind"]} | scorer
         names = ("count", "size", "sampler", "steps", "guidance", "guided_channels", "decoder", "labels", "classes")
         return {name: sampling[name] for name in (*names, "seed")} | {
             "weights": sampling["weights"]["kind"],
@@ -49,13 +53,14 @@ class Measurement:
     def axes(self) -> dict[str, float]:
         assert self.run.settings
         model, sampling, step = self.run.model, self.score.sampling, self.score.step
+        guidance = sampling.get("guidance", 1)
         return {
             "step": step,
             "gflops": model.gflops,
             "parameters": model.parameters,
             "training_gflops": costs.training_gflops(model, self.run.settings["train"]["global_batch"], step),
-            "sampling_gflops": costs.sampling_gflops(model, sampling["steps"], sampling["guidance"]),
-            "guidance": sampling["guidance"],
+            "sampling_gflops": costs.sampling_gflops(model, sampling["steps"], guidance),
+            "guidance": guidance,
         }
 
     @property
@@ -63,4 +68,4 @@ class Measurement:
         return paper_values(self.run.settings or {}, self.score)
 
     def order(self) -> tuple:
-        return self.score.step, self.score.sampling["steps"], self.score.sampling["guidance"]
+        return self.score.step, self.score.sampling["steps"], self.score.sampling.get("guidance", 1)

@@ -1,9 +1,11 @@
-"""The DiT paper's scores (arXiv 2212.09748), and whether one of ours was measured in the same way."""
+"""The papers' scores (DiT is arXiv 2212.09748), and whether one of ours was measured in the same way."""
 
 from typing import Any
 
 from dit.models.config import PAPER_MODELS, DiTConfig
 from pipeline.results.scores import StoredScore
+from pipeline.settings.recipe import resolve
+from pipeline.settings.site import Site
 
 IMAGENET_IMAGES = 1_281_167
 _TRAINING = {
@@ -39,14 +41,24 @@ _SCORES: dict[tuple, dict[str, float]] = {
     ("XL/2", 512, 3_000_000, 50_000, 250, 1.5, 3, "ema"): {"fid": 3.04},
 }
 
+OPENWEBTEXT_DOCUMENTS = 8_013_769
+# (preset, training step, calls of the network), for the recipe langdit-owt
+_LANGDIT_SCORES = {
+    **{(f"R{k}", 50_000, 128): {"genppl": x} for k, x in enumerate((87.48, 84.41, 84.37, 80.74, 79.35), start=1)},
+    ("R1", 170_000, 1024): {"genppl": 41.97, "entropy": 5.24},
+}
+
 
 def paper_values(run_settings: dict[str, Any], score: StoredScore) -> dict[str, float]:
     """Empty unless the data, model, training, sampling, network and reference are all the paper's."""
+    if score.is_text:
+        return _langdit_values(run_settings, score)
     sampling, reference, model = score.sampling, score.record["reference"], DiTConfig(**run_settings["model"])
     same = (
         run_settings["data"]["images"] == IMAGENET_IMAGES
         and (model.classes, model.dropout) == (1000, 0)
         and _TRAINING.items() <= run_settings["train"].items()
+        and not run_settings["train"].get("ema_ramp")
         and (sampling["sampler"], sampling["labels"], sampling["classes"]) == ("ddpm", "random", None)
         and sampling["weights"]["kind"] == "ema"
         and score.record["features"]["name"] == "inception"
@@ -64,3 +76,21 @@ def _name(model: DiTConfig) -> str | None:
         if shape.items() <= model.model_dump().items():
             return name if model.conditioning == "adaln-zero" else f"{name} {model.conditioning}"
     return None
+
+
+def _langdit_values(run_settings: dict[str, Any], score: StoredScore) -> dict[str, float]:
+    sampling, scorer, data = score.sampling, score.record["scorer"], run_settings["data"]
+    for (preset, step, calls), values in _LANGDIT_SCORES.items():
+        if (score.step, sampling["protocol"]) != (step, f"langdit-{calls}"):
+            continue
+        paper = resolve(Site(), "langdit-owt", {"langdit": {"preset": preset}})
+        training = paper.train.model_dump(mode="json", include={*_TRAINING, "ema_ramp"})
+        if (
+            run_settings["model"] == paper.langdit.config(1).model_dump(mode="json")
+            and run_settings["objective"] == paper.langdit.objective()
+            and training.items() <= run_settings["train"].items()
+            and (data["tokenizer"], data["documents"]) == (paper.tokenize.tokenizer, OPENWEBTEXT_DOCUMENTS)
+            and (scorer["name"], scorer["counting"]) == (paper.genppl.scorer, "langflow")
+        ):
+            return values
+    return {}

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from dit.models.config import DiTConfig
+from pydantic import TypeAdapter
+
 from infra.background import ahead
 from infra.errors import UserError
 from infra.storage.files import Location, locate, read_json, subfolders_and_files
+from pipeline.costs import Config
 from pipeline.folders import SAMPLES, SETTINGS
 from pipeline.manifests import Stored
 from pipeline.results.scores import RUN, samples_homes
 
 SWEEP = "sweep.json"
+_CONFIGS: TypeAdapter[Config] = TypeAdapter(Config)
 _DEPTH = 3  # the runs folder, a sweep, a trial
 
 
@@ -31,10 +34,10 @@ class Run:
         except FileNotFoundError:
             return None
 
-    @property
-    def model(self) -> DiTConfig:
+    @cached_property
+    def model(self) -> Config:
         assert self.settings
-        return DiTConfig(**self.settings["model"])
+        return _CONFIGS.validate_python(self.settings["model"])
 
 
 def record_sweep(out: Location, trials: Sequence[tuple[str, Location, Location]]) -> None:

@@ -16,7 +16,14 @@ from pipeline.folders import SAMPLES
 SCORES = "scores"
 RUN = "run"
 """What `dit run` and sweeps call a run's folder. Its samples are beside it."""
-_TITLES = {"sfid": "sFID", "inception_score": "Inception Score"}
+_TITLES = {
+    "sfid": "sFID",
+    "inception_score": "Inception Score",
+    "genppl": "GenPPL",
+    "genppl_standard_error": "Standard error",
+    "entropy": "Entropy",
+    "scorer_entropy": "Entropy, scorer's tokens",
+}
 
 
 @dataclass(frozen=True)
@@ -26,8 +33,12 @@ class StoredScore:
 
     @property
     def values(self) -> dict[str, float]:
-        """The Fréchet distance comes first."""
+        """The Fréchet distance or GenPPL comes first."""
         return {key: value for key, value in self.record.items() if isinstance(value, float)}
+
+    @property
+    def is_text(self) -> bool:
+        return "genppl" in self.record
 
     @property
     def metric(self) -> str:

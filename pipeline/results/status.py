@@ -27,10 +27,12 @@ class Status(NamedTuple):
     step: int = 0
     steps: int | None = None
     loss: float | None = None
-    images_per_second: float | None = None
+    rate: float | None = None
+    """Images or tokens a second."""
     seconds_left: float | None = None
     score: dict[str, Any] | None = None
     error: str | None = None
+    unit: str = "images"
 
 
 def read_statuses(runs: Sequence[Run], *, ask_slurm: bool = True) -> list[Status]:
@@ -76,19 +78,20 @@ def _read(in_queue: set[str], run: Run) -> Status:
         None,
     )
     left = None if state == "done" else row.get("seconds_left")
-    steps, rate = run.settings["train"]["steps"], row.get("images_per_second")
-    return Status(run.name, state, row.get("step", 0), steps, row.get("loss"), rate, left, score, error)
+    unit = "tokens" if "objective" in run.settings else "images"
+    steps, rate = run.settings["train"]["steps"], row.get(f"{unit}_per_second")
+    return Status(run.name, state, row.get("step", 0), steps, row.get("loss"), rate, left, score, error, unit)
 
 
 def status_table(statuses: Sequence[Status]) -> str:
-    rows = [("run", "state", "step", "loss", "images/s", "time left", "last score")]
+    rows = [("run", "state", "step", "loss", "rate", "time left", "last score")]
     rows += [
         (
             status.name,
             status.state,
             f"{status.step:,}/{status.steps:,}" if status.steps else "",
             f"{status.loss:.4f}" if status.loss is not None else "",
-            f"{status.images_per_second:,.1f}" if status.images_per_second else "",
+            f"{status.rate:,.1f} {status.unit}/s" if status.rate else "",
             duration(status.seconds_left) if status.seconds_left else "",
             "{metric} {value:.2f} at {step:,}".format(**status.score) if status.score else "",
         )

@@ -16,7 +16,7 @@ from infra.devices import cpu_cores
 from infra.errors import UserError
 from infra.storage.files import Location
 from pipeline.folders import SETTINGS
-from pipeline.manifests import MANIFEST, fingerprint, verify
+from pipeline.manifests import MANIFEST, fingerprint
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.images import PREVIEW, read_images
 from pipeline.sources.folders import open_source
@@ -59,10 +59,7 @@ def open_image_set(location: Location, crop: int | None, leave_out: Collection[s
 
 
 def _from_shards(folder: Location) -> ImageSet:
-    manifest = ShardManifest.read(folder, "samples")
-    if strays := {file.name for file in folder.glob("[!.]*.tar")} - {shard.name for shard in manifest.shards}:
-        raise UserError(f"{folder / min(strays)} is not in the manifest, so it is of other samples. Move it away.")
-    verify(folder, manifest.shards, manifest.remedy, checksum=True)
+    manifest = ShardManifest.read_whole(folder, "samples")
     images = partial(_shard_images, folder, manifest)
     return ImageSet(folder, manifest.count, manifest.settings["size"], manifest.identity, images, manifest.settings)
 

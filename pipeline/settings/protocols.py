@@ -1,16 +1,19 @@
-"""The sampling settings behind the tables of the DiT paper."""
+"""The sampling settings behind the tables of the DiT and LangDiT papers."""
 
 from typing import Any
 
 from pipeline.settings.stages import ProtocolName, SampleSettings
 
 _SHARED = {"sampler": "ddpm", "guidance": 1.0, "labels": "random", "classes": None, "ema": True}
+_TEXT = {"count": 1024, "temperature": 1.0, "length": None, "ema": True}
 
 PROTOCOLS: dict[ProtocolName, dict[str, Any]] = {
     "dit-scaling": _SHARED | {"count": 50_000, "steps": 250, "decoder": "mse"},
     "dit-sampling-compute": _SHARED | {"count": 10_000, "decoder": "mse"},
     "dit-unguided": _SHARED | {"count": 50_000, "steps": 250, "decoder": "ema"},
     "dit-guided": _SHARED | {"count": 50_000, "steps": 250, "decoder": "ema", "guidance": 1.5, "guided_channels": 3},
+    "langdit-128": _TEXT | {"steps": 128},
+    "langdit-1024": _TEXT | {"steps": 1024},
 }
 
 

@@ -5,18 +5,21 @@ from typing import Any
 
 from dit.models.config import PAPER_MODELS
 from infra.errors import UserError
+from infra.storage.files import Location
 from pipeline.settings import protocols
 from pipeline.settings.base import AnyPath, Settings, merge, validate
 from pipeline.settings.site import Site
 from pipeline.settings.stages import EncodeSettings, FidSettings, ModelSettings, SampleSettings, TrainSettings
+from pipeline.settings.text import TEXT_DEFAULTS, GenPPLSettings, LangDiTSettings, TokenizeSettings, expand_preset
 from pipeline.settings.yaml_file import read_yaml
 
 PACKAGED = {file.stem: file for file in sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml"))}
+_LATER = ("source", "reference", "sample", "fid", "genppl")
 
 
 class Recipe(Settings):
     source: AnyPath | None = None
-    """The class folders to train on. Default: the site file's ImageNet."""
+    """The class folders or documents to train on. Default: the site file's ImageNet or OpenWebText."""
     reference: AnyPath | None = None
     """What samples are scored against, such as ADM's .npz. Default: the site file's, or else the source."""
     encode: EncodeSettings = EncodeSettings()
@@ -24,6 +27,32 @@ class Recipe(Settings):
     train: TrainSettings = TrainSettings()
     sample: SampleSettings = SampleSettings()
     fid: FidSettings = FidSettings()
+    tokenize: TokenizeSettings = TokenizeSettings()
+    langdit: LangDiTSettings = LangDiTSettings()
+    genppl: GenPPLSettings = GenPPLSettings()
+
+    @property
+    def is_text(self) -> bool:
+        return bool(self.langdit.model_fields_set)
+
+    @property
+    def shards_name(self) -> str:
+        return "tokens" if self.is_text else "latents"
+
+    def site_source(self, site: Site) -> Location | None:
+        return site.openwebtext if self.is_text else site.imagenet
+
+    def site_shards(self, site: Site, source: Location | None) -> Location:
+        """Where the shards of `source` go when no folder is named. None means ImageNet or OpenWebText."""
+        if self.is_text:
+            return site.tokens_folder(source, self.tokenize.tokenizer)
+        return site.latents_folder(source, self.encode.size)
+
+    def for_training(self) -> "Recipe":
+        """Without the settings of later stages."""
+        return self.model_copy(
+            update={name: field.default for name, field in Recipe.model_fields.items() if name in _LATER}
+        )
 
 
 class RecipeFile(Recipe):
@@ -40,7 +69,14 @@ def recipe_layers(name: str | None, beside: Path) -> list[dict[str, Any]]:
 
 
 def combine(site: Site, layers: list[dict[str, Any]]) -> Recipe:
-    recipe = validate(Recipe, merge(*map(_expand_names, [site.given(Recipe), *layers])), "settings")
+    is_text = any(layer.get("langdit") for layer in layers)
+    layers = [TEXT_DEFAULTS if is_text else {}, site.given(Recipe), *layers]
+    recipe = validate(Recipe, merge(*map(_expand_names, layers)), "settings")
+    if is_text and recipe.model.model_fields_set:
+        raise UserError(
+            "There are both `model` settings, which are for images, and `langdit` settings, which are for text. "
+            "A text model's size is set by `langdit.depth`, `langdit.width` and so on."
+        )
     if recipe.fid.features == "inception" and not recipe.fid.weights:
         return recipe.model_copy(update={"fid": recipe.fid.model_copy(update={"weights": site.inception_weights})})
     return recipe
@@ -51,6 +87,7 @@ def _expand_names(layer: dict[str, Any]) -> dict[str, Any]:
     model = layer.get("model", {})
     return layer | {
         "model": PAPER_MODELS.get(model.get("name"), {}) | model,
+        "langdit": expand_preset(layer.get("langdit", {})),
         "sample": protocols.expand(layer.get("sample", {})),
     }
 

@@ -12,6 +12,7 @@ from infra.launch.slurm.queue import seconds
 from infra.storage.files import Location
 from pipeline.settings.base import AnyPath, LocalPath, Settings, validate
 from pipeline.settings.stages import EncodeSettings, SampleSettings, TrainSettings
+from pipeline.settings.text import EMBEDDED_PROSE, GenPPLSettings, TokenizeSettings
 from pipeline.settings.yaml_file import read_yaml
 
 EMBEDDED_SOURCE = Path("embedded:fashion-mnist")
@@ -56,6 +57,8 @@ class PrometheusSettings(Settings):
 class Site(Settings):
     imagenet: AnyPath | None = None
     """The folder of ImageNet's training classes."""
+    openwebtext: AnyPath | None = None
+    """The folder of OpenWebText's Parquet files or archives."""
     references: dict[PositiveInt, AnyPath] = {}  # noqa: RUF012
     """By image size, what samples of ImageNet are scored against: ADM's .npz files."""
     data: AnyPath = Path("data")
@@ -79,19 +82,27 @@ class Site(Settings):
     slurm: SlurmSettings = SlurmSettings()
     prometheus: PrometheusSettings = Field(default_factory=PrometheusSettings)
     encode: EncodeSettings = EncodeSettings()
+    tokenize: TokenizeSettings = TokenizeSettings()
     train: TrainSettings = TrainSettings()
     sample: SampleSettings = SampleSettings()
+    genppl: GenPPLSettings = GenPPLSettings()
 
     def latents_folder(self, source: Location | None, size: int) -> Location:
         """Where `dit encode` writes and `dit train` reads when no folder is named. No source means ImageNet."""
-        if source == EMBEDDED_SOURCE:
-            name = "fashion-mnist"
-        elif source is None or (self.imagenet and source.resolve() == self.imagenet.resolve()):
-            name = "imagenet"
-        else:
-            folder = source.resolve()
-            name = f"{folder.parent.name}-{folder.name}" if folder.name in SPLIT_NAMES else folder.name
-        return self.data / f"{name}-{size}"
+        return self.data / f"{_name_of(source, self.imagenet, 'imagenet')}-{size}"
+
+    def tokens_folder(self, source: Location | None, tokenizer: str) -> Location:
+        """The same for `dit tokenize`. No source means OpenWebText."""
+        return self.data / f"{_name_of(source, self.openwebtext, 'openwebtext')}-{re.split('[/:]', tokenizer)[-1]}"
+
+
+def _name_of(source: Location | None, usual: Location | None, usual_name: str) -> str:
+    if source in (EMBEDDED_SOURCE, EMBEDDED_PROSE):
+        return str(source).removeprefix("embedded:")
+    if source is None or (usual and source.resolve() == usual.resolve()):
+        return usual_name
+    folder = source.resolve()
+    return f"{folder.parent.name}-{folder.name}" if folder.name in SPLIT_NAMES else folder.name
 
 
 def cache_folder() -> Path:

@@ -12,6 +12,7 @@ from pipeline.settings.base import LocalPath, Settings, validate
 Share = Annotated[float, Field(ge=0, lt=1)]
 ImageSize = Annotated[int, Field(gt=0, le=2048, multiple_of=PIXELS_PER_LATENT)]
 Precision = Literal["fp32", "bf16"]
+_DDPM_STEPS = 1000
 
 
 class EncodeSettings(Settings):
@@ -74,7 +75,7 @@ class TrainSettings(Settings):
     steps: PositiveInt = 400_000
     """Train up to this step. A higher value extends a finished run."""
     global_batch: PositiveInt = 256
-    """Images in one update, over all ranks."""
+    """Examples in one update, over all ranks."""
     seed: NonNegativeInt = 0
     """Decides the initial weights, the order of the data and all noise."""
     learning_rate: PositiveFloat = 1e-4
@@ -93,10 +94,12 @@ class TrainSettings(Settings):
     """Clip the gradient to this norm. Default: no clipping."""
     ema_decay: Share = 0.9999
     """The EMA averages about the last 1 / (1 - decay) steps."""
+    ema_ramp: bool = False
+    """After update n the decay is at most (1 + n) / (10 + n), so that a short run's EMA leaves its initial weights."""
     label_dropout: Annotated[float, Field(ge=0, le=1)] = 0.1
     """How often the null class replaces the label, which is what makes guidance possible."""
     micro_batch: PositiveInt | None = None
-    """Images in one forward pass on one rank. Default: the most that fit."""
+    """Examples in one forward pass on one rank. Default: the most that fit."""
     zero: Literal[1, 2, 3] = 2
     """ZeRO stage: shard the optimizer (1), also the gradients (2), also the weights (3)."""
     precision: Precision | None = None
@@ -107,6 +110,10 @@ class TrainSettings(Settings):
     """Replay each block as a CUDA graph, on a GPU under ZeRO 1 or 2."""
     log_every: PositiveInt = 100
     """Steps between rows of metrics."""
+    validate_every: PositiveInt | None = None
+    """Text: steps between validation losses. Default: as for checkpoints."""
+    validation_batches: PositiveInt = 1
+    """Text: global batches in a validation loss."""
     checkpoint_every: PositiveInt = 10_000
     """Steps between checkpoints."""
     keep_checkpoints: PositiveInt = 2
@@ -131,24 +138,30 @@ class TrainSettings(Settings):
         return rate * min(1, (step + 1) / max(1, self.warmup_steps))
 
 
-ProtocolName = Literal["dit-scaling", "dit-sampling-compute", "dit-unguided", "dit-guided"]
+ProtocolName = Literal[
+    "dit-scaling", "dit-sampling-compute", "dit-unguided", "dit-guided", "langdit-128", "langdit-1024"
+]
 
 
 class SampleSettings(Settings):
     protocol: ProtocolName | None = None
     """The settings of one of the paper's experiments. Flags override them."""
     count: PositiveInt = 100
-    """Images to make."""
+    """Samples to make. For text the default is 1,024."""
     sampler: Literal["ddpm", "ddim"] = "ddpm"
-    """Ancestral or deterministic sampling."""
-    steps: Annotated[int, Field(ge=2, le=1000)] = 250
-    """Denoising steps."""
+    """Ancestral or deterministic sampling. LangFlow's is always deterministic."""
+    steps: Annotated[int, Field(ge=2, le=16384)] = 250
+    """Denoising steps. For text the default is 128."""
+    temperature: PositiveFloat = 1.0
+    """Text: below 1 sharpens samples. It divides LangFlow's logits, and Plaid's implied noise."""
+    length: Annotated[int, Field(ge=1, le=65536)] | None = None
+    """Text: tokens in a sample. Default: as in training."""
     guidance: NonNegativeFloat = 1.0
     """Classifier-free guidance: 1 is none, and 0 is unconditional."""
     guided_channels: Literal[3, 4] = 3
     """The paper guides three of the four latent channels."""
     decoder: str | None = None
-    """ema, mse, a Hugging Face name or a folder. Default: the VAE that encoded the training data."""
+    """ema, mse, a Hugging Face name or a folder. Default: the VAE, or for text the tokenizer, of the training data."""
     labels: Literal["random", "balanced"] = "random"
     """Draw each label at random, as the paper does, or take the classes in turn."""
     classes: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
@@ -166,13 +179,28 @@ class SampleSettings(Settings):
     npz: bool = False
     """Also write samples.npz, for ADM's evaluator."""
     shard_size: PositiveInt = 256
-    """Images in a shard."""
+    """Samples in a shard. For text the default is 32."""
     batch: PositiveInt | None = None
-    """Images denoised at once. Default: by device and model."""
+    """Samples denoised at once. Default: by device and model."""
     compile: bool | None = None
     """Use torch.compile. Default: on a GPU."""
 
-    def check(self, classes: int, *, can_guide: bool) -> None:
+    def check_for_text(self, formulation: str) -> None:
+        self._refuse(("guidance", "classes", "npz"), "dit-", "images")
+        if formulation == "langflow" and self.sampler == "ddpm" and "sampler" in self.model_fields_set:
+            raise UserError("LangFlow has no ancestral sampler. Leave `sampler` out.")
+
+    def _refuse(self, names: tuple[str, ...], protocols: str, others: str) -> None:
+        if self.protocol and self.protocol.startswith(protocols):
+            raise UserError(f"The protocol {self.protocol} is for models of {others}, and this is not one.")
+        for name in names:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise UserError(f"`{name}` is for models of {others}, and this is not one. Leave it out.")
+
+    def check_for_images(self, classes: int, *, can_guide: bool) -> None:
+        self._refuse(("temperature", "length"), "langdit-", "text")
+        if self.steps > _DDPM_STEPS:
+            raise UserError(f"`steps` is {self.steps:,}, but a DiT's chain has only {_DDPM_STEPS:,}.")
         if self.guidance != 1 and not can_guide:
             raise UserError(
                 "Guidance needs the null class, which a label dropout of 0 never trains. Use a guidance of 1."

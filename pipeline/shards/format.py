@@ -1,23 +1,40 @@
 """What a folder of shards looks like on disk."""
 
-from typing import Self
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from infra.errors import UserError
 from infra.storage.files import Location
 from pipeline.folders import SETTINGS
-from pipeline.manifests import MANIFEST, FileRecord, Kind, Manifest, Stored, fingerprint
+from pipeline.manifests import MANIFEST, FileRecord, Kind, Manifest, Stored, fingerprint, verify
 
 INDEX_ROW = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4"), ("label", "<i4")])
 """An example's main member (its moments or its PNG): where it lies in the tar, and its checksum."""
 
-PAYLOADS: dict[Kind, str] = {"latents": "moments.npy", "samples": "png"}
-_WRITERS: dict[Kind, str] = {"latents": "dit encode", "samples": "dit sample"}
+PAYLOADS: dict[Kind, str] = {"latents": "moments.npy", "tokens": "tokens.npy", "samples": "png", "texts": "tokens.npy"}
+VALIDATION = "validation"
+_WRITERS: dict[Kind, str] = {
+    "latents": "dit encode",
+    "tokens": "dit tokenize",
+    "samples": "dit sample",
+    "texts": "dit sample",
+}
 
 
-def shard_name(piece: int) -> str:
-    return f"shard-{piece:05d}.tar"
+class Example(NamedTuple):
+    key: str
+    label: int | None
+    payload: bytes
+    text: str | None = None
+    blocks: Sequence[tuple[int, int, int]] | None = None
+    """The offset, size and label of each row of the index. Default: one row for the whole payload."""
+    tokens: int = 0
+
+
+def shard_name(piece: int, prefix: str = "shard") -> str:
+    return f"{prefix}-{piece:05d}.tar"
 
 
 def index_name(shard: str) -> str:
@@ -45,6 +62,18 @@ class ShardManifest(Manifest, frozen=True):
     def shards(self) -> list[FileRecord]:
         return [file for file in self.files if file.name.endswith(".tar")]
 
+    @classmethod
+    def read_whole(cls, folder: Location, kind: Kind) -> Self:
+        """For a score: every shard is there and sound, and no other is."""
+        manifest = cls.read(folder, kind)
+        if strays := {file.name for file in folder.glob("[!.]*.tar")} - {shard.name for shard in manifest.shards}:
+            raise UserError(f"{folder / min(strays)} is not in the manifest, so it is of other samples. Move it away.")
+        verify(folder, manifest.shards, manifest.remedy, checksum=True)
+        return manifest
+
+    def split(self, validation: bool) -> list[FileRecord]:
+        return [shard for shard in self.shards if shard.name.startswith(VALIDATION) == validation]
+
     @property
     def identity(self) -> str:
         return fingerprint([shard.sha256 for shard in self.shards])
@@ -54,3 +83,13 @@ class ShardManifest(Manifest, frozen=True):
         return (
             f"Restore it, or delete it and run the same `{_WRITERS[self.kind]}` again, which remakes only that shard."
         )
+
+
+def read_in_order(folder: Location, manifest: ShardManifest) -> Iterator[dict]:
+    """Each example's members. Verify the files first: a tar that is cut at a header ends without a word."""
+    # Not WebDataset(path): it reads a path as a URL, with braces to expand and `pipe:` to run.
+    from webdataset.tariterators import group_by_keys, tar_file_expander
+
+    for shard in manifest.shards:
+        with (folder / shard.name).open("rb") as stream:
+            yield from group_by_keys(tar_file_expander([{"url": shard.name, "stream": stream}]))

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from infra.storage.files import Location
-from pipeline.shards.format import ShardManifest
+from pipeline.shards.format import ShardManifest, read_in_order
 
 PREVIEW, NPZ = "preview.png", "samples.npz"
 _PREVIEW_PIXELS = 2048
@@ -25,14 +25,9 @@ def to_payload(pixels: np.ndarray) -> bytes:
 
 
 def read_images(folder: Location, manifest: ShardManifest) -> Iterator[tuple[np.ndarray, int]]:
-    """Pixels and labels, in order. Verify the files first: a tar that is cut at a header ends without a word."""
-    # Not WebDataset(path): it reads a path as a URL, with braces to expand and `pipe:` to run.
-    from webdataset.tariterators import group_by_keys, tar_file_expander
-
-    for shard in manifest.shards:
-        with (folder / shard.name).open("rb") as stream:
-            for sample in group_by_keys(tar_file_expander([{"url": shard.name, "stream": stream}])):
-                yield np.asarray(Image.open(io.BytesIO(sample["png"]))), int(sample["cls"])
+    """Pixels and labels."""
+    for sample in read_in_order(folder, manifest):
+        yield np.asarray(Image.open(io.BytesIO(sample["png"]))), int(sample["cls"])
 
 
 def write_preview(file: Path, folder: Location, manifest: ShardManifest) -> None:

@@ -6,10 +6,9 @@ A piece is a tar, its index, and last a receipt. When every piece has one, the r
 import tarfile
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,16 +19,10 @@ from infra.storage.files import Location, atomic, read_json, remove_tree, sizes_
 from infra.storage.lease import HEARTBEAT_SECONDS, InUse, Lease
 from pipeline.folders import RECEIPTS, Output, Share
 from pipeline.manifests import MANIFEST, FileRecord
-from pipeline.shards.format import INDEX_ROW, PAYLOADS, ShardManifest, index_name, shard_name
+from pipeline.shards.format import INDEX_ROW, PAYLOADS, VALIDATION, Example, ShardManifest, index_name, shard_name
 
 Guard = Lease | Share
 """Checked before a piece is stored."""
-
-
-class Example(NamedTuple):
-    key: str
-    label: int
-    payload: bytes
 
 
 @dataclass(frozen=True)
@@ -37,6 +30,8 @@ class Pieces:
     output: Output
     total: int
     shard_size: int
+    first_validation: int | None = None
+    """The pieces from this one on are named apart."""
 
     def __len__(self) -> int:
         return -(-self.total // self.shard_size)
@@ -44,6 +39,11 @@ class Pieces:
     @property
     def folder(self) -> Location:
         return self.output.folder
+
+    def name(self, piece: int) -> str:
+        if self.first_validation is None or piece < self.first_validation:
+            return shard_name(piece)
+        return shard_name(piece - self.first_validation, VALIDATION)
 
     def indices(self, piece: int) -> range:
         return range(self.total)[piece * self.shard_size : (piece + 1) * self.shard_size]
@@ -62,7 +62,7 @@ class Pieces:
 
     def missing(self) -> list[int]:
         done = self.records().keys()
-        return [piece for piece in range(len(self)) if not {shard_name(piece), index_name(shard_name(piece))} <= done]
+        return [piece for piece in range(len(self)) if not {self.name(piece), index_name(self.name(piece))} <= done]
 
     def is_complete(self) -> bool:
         return (self.folder / MANIFEST).is_file() and not _receipts(self.folder) and not self.missing()
@@ -96,33 +96,39 @@ class Pieces:
     def write(
         self,
         piece: int,
-        examples: Sequence[Example],
+        examples: Iterable[Example],
         guard: Guard,
         inputs: str | None = None,
         skipped: Sequence[str] = (),
     ) -> None:
         from webdataset import TarWriter
 
-        name, member = shard_name(piece), PAYLOADS[self.output.kind]
+        name, member = self.name(piece), PAYLOADS[self.output.kind]
+        rows, tokens = [], 0
         with atomic(self.folder / name) as file:
             # A fixed time makes the same examples give the same bytes.
             with file.open("wb") as stream, TarWriter(stream, encoder=False, compress=False, mtime=0) as tar:
-                for key, label, payload in examples:
-                    tar.write({"__key__": key, "cls": str(label).encode(), member: payload})
+                for example in examples:
+                    tar.write(_members(example, member))
+                    rows.append(_index_rows(example))
+                    tokens += example.tokens
             with tarfile.open(file) as written:
                 offsets = [info.offset_data for info in written if info.name.endswith(f".{member}")]
-            shard = FileRecord.of(name, file, count=len(examples), inputs=inputs, skipped=skipped)
+            for offset, own in zip(offsets, rows, strict=True):
+                own["offset"] += offset
+            table = np.concatenate([np.empty(0, INDEX_ROW), *rows])
+            text = {"tokens": tokens, "documents": int(table["label"].sum())} if tokens else {}
+            shard = FileRecord.of(name, file, count=len(rows), inputs=inputs, skipped=skipped, **text)
             guard.check()
-        rows = [(at, len(e.payload), zlib.crc32(e.payload), e.label) for at, e in zip(offsets, examples, strict=True)]
         with atomic(self.folder / index_name(name)) as file:
-            np.save(file, np.array(rows, INDEX_ROW))
-            index = FileRecord.of(index_name(name), file, count=len(examples))
+            np.save(file, table)
+            index = FileRecord.of(index_name(name), file, count=len(table))
         write_json(self.folder / RECEIPTS / f"{piece:05d}.json", [shard.model_dump(), index.model_dump()])
 
     def assemble(self, classes: list[str] | None = None) -> ShardManifest:
         """The manifest of all pieces, not yet written."""
         records = self.records()
-        shards = [records[shard_name(piece)] for piece in range(len(self))]
+        shards = [records[self.name(piece)] for piece in range(len(self))]
         return ShardManifest(
             kind=self.output.kind,
             settings=self.output.settings,
@@ -135,6 +141,19 @@ class Pieces:
         lease.check()
         manifest.write(self.folder)
         remove_tree(self.folder / RECEIPTS)
+
+
+def _members(example: Example, main: str) -> dict[str, str | bytes]:
+    others = {"cls": example.label, "txt": example.text}
+    texts = {suffix: str(value).encode() for suffix, value in others.items() if value is not None}
+    return {"__key__": example.key, main: example.payload, **texts}
+
+
+def _index_rows(example: Example) -> np.ndarray:
+    """With offsets from the start of the payload."""
+    blocks = [(0, len(example.payload), example.label or 0)] if example.blocks is None else example.blocks
+    payload = memoryview(example.payload)
+    return np.array([(at, size, zlib.crc32(payload[at : at + size]), label) for at, size, label in blocks], INDEX_ROW)
 
 
 def count_receipts(folder: Location) -> int:

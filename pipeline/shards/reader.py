@@ -17,7 +17,7 @@ from infra.storage.ranges import RangeReader
 from infra.storage.staging import Original, Staging
 from infra.telemetry import gauges
 from pipeline.manifests import FileRecord
-from pipeline.shards.format import ShardManifest, index_name
+from pipeline.shards.format import INDEX_ROW, ShardManifest, index_name
 
 _REQUESTS_AT_ONCE = 32
 
@@ -25,14 +25,15 @@ _REQUESTS_AT_ONCE = 32
 class ShardReader:
     """Examples are numbered through the shards in order. Every read is checked against the index's checksum."""
 
-    def __init__(self, folder: Location, manifest: ShardManifest) -> None:
+    def __init__(self, folder: Location, manifest: ShardManifest, shards: list[FileRecord] | None = None) -> None:
+        shards = manifest.shards if shards is None else shards
         self._folder, self._remedy = folder, manifest.remedy
         records = {file.name: file for file in manifest.files}
-        index_records = [records[index_name(shard.name)] for shard in manifest.shards]
+        index_records = [records[index_name(shard.name)] for shard in shards]
         indexes = list(ahead(self._read_index, index_records, threads=8, depth=16))
-        self._shards = [Original(folder / shard.name, shard.size, shard.sha256) for shard in manifest.shards]
+        self._shards = [Original(folder / shard.name, shard.size, shard.sha256) for shard in shards]
         self._ends = np.cumsum([len(index) for index in indexes])
-        self._index = np.concatenate(indexes)
+        self._index = np.concatenate([np.empty(0, INDEX_ROW), *indexes])
         self._files = RangeReader()
         self._requests = None if isinstance(folder, Path) else ThreadPoolExecutor(_REQUESTS_AT_ONCE)
         self._staging: Staging | None = None
@@ -44,6 +45,10 @@ class ShardReader:
     @property
     def labels(self) -> np.ndarray:
         return self._index["label"]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self._index["size"]
 
     @contextmanager
     def staged_in(self, scratch: Path) -> Iterator[Staging]:

@@ -1,4 +1,4 @@
-"""The images below a folder, in the same order on a disk and on S3."""
+"""The files below a folder, in the same order on a disk and on S3."""
 
 import os
 from collections.abc import Iterator
@@ -23,12 +23,16 @@ _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "lost+found"}
 def list_images(root: Location) -> tuple[list[Entry], list[str]]:
     """The images, unlabelled and sorted folder by folder, and the names of the other files."""
     images, others = [], []
-    for entry in _on_s3(root) if isinstance(root, S3Path) else _on_disk(root):
+    for entry in list_files(root):
         if entry.name.lower().endswith(_IMAGE_SUFFIXES) or _opens(root / entry.name):
             images.append(entry)
         else:
             others.append(entry.name)
     return images, others
+
+
+def list_files(root: Location) -> Iterator[Entry]:
+    return _on_s3(root) if isinstance(root, S3Path) else _on_disk(root)
 
 
 def _is_visible(name: str) -> bool:

@@ -1,19 +1,25 @@
-"""Trials as trees of jobs: encode, then train, and for each chosen checkpoint sample, then score."""
+"""Trials as trees of jobs: make shards, then train, and for each chosen checkpoint sample, then score."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dit.weights.native import checkpoint_folder
 from infra.errors import UserError
 from infra.launch.jobs import Job, every
 from infra.storage.files import Location, locate
+from pipeline.costs import Config
 from pipeline.manifests import MANIFEST
 from pipeline.scoring.networks import Network
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.site import Site
 from pipeline.shards.format import ShardManifest
+from pipeline.sources.folders import open_source
+from pipeline.stages.encode import Encode
 from pipeline.stages.fid import Score, open_reference, uses_stored_statistics
+from pipeline.stages.genppl import GenPPL
 from pipeline.stages.sample import Sample
+from pipeline.stages.tokenize import Tokenize
 from pipeline.stages.train import Train
 from pipeline.trials import Evaluation, Trial
 
@@ -40,33 +46,33 @@ class Chains:
             out=trial.run,
             label=trial.name,
             data=trial.data,
-            size=recipe.encode.size,
-            model=recipe.model,
-            settings=recipe.train,
+            recipe=recipe.for_training(),
             scratch=self.site.scratch,
             followers=tuple(followers),
         )
         return [train]
 
     def _evaluate(self, trial: Trial, evaluation: Evaluation) -> Job:
-        label, scores = f"{trial.name} {evaluation.name}".strip(), []
+        label, samples = f"{trial.name} {evaluation.name}".strip(), evaluation.samples
+        shared: dict[str, Any] = {"out": samples, "label": label, "trusts_stored": True, "report": self.report}
+        scores: list[Job] = []
         for recipe in evaluation.scorings:
+            if trial.recipe.is_text:
+                scores.append(GenPPL(settings=recipe.genppl, **shared))
+                continue
             if recipe.fid.size not in (None, trial.recipe.encode.size):
                 raise UserError("`fid.size` crops only image folders, and these are samples. Leave it out.")
             reference, is_source = self._reference(trial, recipe)
-            scores.append(
-                Score(
-                    out=evaluation.samples,
-                    label=label,
-                    reference=reference,
-                    settings=recipe.fid,
-                    encoded_as=trial.data if is_source else None,
-                    trusts_stored=True,
-                    report=self.report,
-                )
-            )
-        settings = evaluation.settings
-        return Sample(out=evaluation.samples, label=label, model=trial.run, settings=settings, followers=tuple(scores))
+            encoded_as = trial.data if is_source else None
+            scores.append(Score(reference=reference, settings=recipe.fid, encoded_as=encoded_as, **shared))
+        return Sample(
+            out=samples,
+            label=label,
+            model=trial.run,
+            settings=evaluation.settings,
+            upcoming="text" if trial.recipe.is_text else "images",
+            followers=tuple(scores),
+        )
 
     def _reference(self, trial: Trial, recipe: Recipe) -> tuple[Location, bool]:
         """The recipe's; or for ImageNet the site's; or else the images that the run was trained on."""
@@ -79,6 +85,15 @@ class Chains:
         if size in site.references and site.imagenet and source.resolve() == site.imagenet.resolve():
             return site.references[size], False
         return source, True
+
+
+def prepare(recipe: Recipe, source: Location, data: Location) -> tuple[Job, Config]:
+    """The job that makes a recipe's shards, and the model that they will give."""
+    if recipe.is_text:
+        tokenize = Tokenize.of(source, data, recipe.tokenize)
+        return tokenize, recipe.langdit.config(tokenize.recorded["vocabulary"])
+    encode = Encode.of(open_source(source), data, recipe.encode)
+    return encode, recipe.model.config(recipe.encode.size, len(encode.source.classes))
 
 
 def check_references(trials: Sequence[Trial], jobs: Sequence[Job], *, thorough: bool) -> None:

@@ -23,8 +23,8 @@ from pipeline.folders import Output
 from pipeline.manifests import fingerprint
 from pipeline.settings.stages import EncodeSettings
 from pipeline.shards import latents
-from pipeline.shards.format import shard_name
-from pipeline.shards.pieces import Example, Guard, Pieces, count_receipts
+from pipeline.shards.format import Example, shard_name
+from pipeline.shards.pieces import Guard, Pieces, count_receipts
 from pipeline.sources.pixels import Unreadable
 from pipeline.sources.source import Source
 from pipeline.stages.choices import choose_compile

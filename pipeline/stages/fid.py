@@ -1,58 +1,42 @@
 """Samples and a reference to a score, by ADM's protocol."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from dit.metrics.frechet import frechet_distance
 from dit.metrics.inception_score import inception_score
 from dit.metrics.precision_recall import NEIGHBOURS, precision_recall
-from infra.errors import Fault, UserError
-from infra.launch.jobs import Job, Machines, Plan
+from infra.errors import UserError
+from infra.launch.jobs import Machines, Plan
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
-from infra.storage.files import Location, read_json, write_json
-from infra.telemetry.terminal import say
-from pipeline.manifests import FORMAT_VERSION, MANIFEST, fingerprint
-from pipeline.results.report import refresh_report
-from pipeline.results.scores import SCORES, scores_in
+from infra.storage.files import Location
+from pipeline.manifests import fingerprint
 from pipeline.scoring.image_sets import ImageSet, open_image_set
 from pipeline.scoring.networks import STAND_IN, Network
 from pipeline.scoring.statistics import REFERENCE_POINTS, Extractor
 from pipeline.settings.site import EMBEDDED_SOURCE
 from pipeline.settings.stages import FidSettings
 from pipeline.shards.format import ShardManifest
+from pipeline.stages.scoring import Scoring
 
 _DISTANCES = {"pooled": "fid", "spatial": "sfid"}
 _FEWEST_TRUSTED_SAMPLES = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
-class Score(Job):
-    """`out` is the samples. The result is the scores, with everything that they depend on."""
-
-    stage = "fid"
-    owns_folder = False
+class Score(Scoring):
+    stage, scored_kind = "fid", "samples"
 
     reference: Location
     settings: FidSettings
     encoded_as: Location | None = None
     """Latent shards of the reference. The images that they left out are left out here too."""
-    trusts_stored: bool = field(default=False, repr=False)
-    """Take a stored score of the same request for done, without looking whether the reference's files have changed."""
-    report: Location | None = field(default=None, repr=False)
-    """A folder whose report to bring up to date, for when no command may be waiting to."""
 
     def downloads(self) -> list:
         return [(Network.fetch, self.settings)]
-
-    def finished(self) -> str | None:
-        if self.trusts_stored and (self.out / MANIFEST).is_file():
-            wanted = (ShardManifest.read(self.out, "samples").identity, self._request)
-            if any((score["samples"]["fingerprint"], score.get("request")) == wanted for score in scores_in(self.out)):
-                return f"{self.out} is already scored."
-        return None
 
     def plan(self, machines: Machines) -> Plan:
         settings = self.settings
@@ -67,7 +51,7 @@ class Score(Job):
         return Plan(settings.model_dump(mode="json") | counts, partial(self._score, samples, reference))
 
     @property
-    def _request(self) -> dict[str, Any]:
+    def request(self) -> dict[str, Any]:
         return self.settings.model_dump(mode="json", exclude={"batch"}) | {"reference": _location(self.reference)}
 
     def _score(self, samples: ImageSet, reference: ImageSet, launcher: Launcher) -> dict[str, Any]:
@@ -77,27 +61,18 @@ class Score(Job):
         if use_stored:
             count = min(count, REFERENCE_POINTS)
         key = fingerprint(samples.identity, reference.identity, count, network.sha256)
-        file = _scores_folder(samples) / f"{network.name}-{key}.json"
-        if not (record := read_json(file, None)):
+
+        def compute() -> dict[str, Any]:
             samples.check(samples.count)
             compare = partial(_compare, network, self.settings.batch, samples, reference, count, use_stored)
-            record = network.name_scores(launcher.apart(compare, 1)[0]) | {
-                "format_version": FORMAT_VERSION,
+            return network.name_scores(launcher.apart(compare, 1)[0]) | {
                 "features": {"name": network.name, "sha256": network.sha256},
                 "samples": _describe(samples, samples.count) | {"settings": samples.settings},
                 "reference": _describe(reference, count) | {"statistics": "stored" if use_stored else "computed"},
-                "request": self._request,
                 "warnings": _warnings(network, samples, reference),
             }
-            try:
-                write_json(file, record)
-            except (Fault, UserError) as error:  # the samples may be someone else's, and read-only
-                if self.trusts_stored:  # but nobody is there to read this one
-                    raise
-                say(f"The score is not stored. {error}")
-        if self.report:
-            refresh_report(self.report)
-        return record
+
+        return self.stored_or(compute, f"{network.name}-{key}", is_ours=bool(samples.settings))
 
 
 def open_reference(location: Location, size: int, leave_out: Collection[str] = ()) -> ImageSet:
@@ -144,14 +119,6 @@ def _compare(
     if real and min(count, samples.count) > NEIGHBOURS:
         scores["precision"], scores["recall"] = precision_recall(generated.points.to(device), real.points.to(device))
     return scores
-
-
-def _scores_folder(samples: ImageSet) -> Location:
-    """Inside our own folders, and beside anyone else's."""
-    if samples.settings:
-        return samples.location / SCORES
-    location = samples.location.resolve()
-    return location.with_name(f"{location.name}.scores")
 
 
 def _location(images: Location) -> str:

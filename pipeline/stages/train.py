@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from dit.models.config import DiTConfig
-from dit.weights.native import Description, Latents, checkpoint_folder
+from dit.models.langdit_config import LangDiTConfig
+from dit.models.logits import LOGITS_AT_ONCE
+from dit.weights.native import checkpoint_folder
 from infra.engine import memory
 from infra.engine.zero import Execution
 from infra.errors import UserError
@@ -18,16 +17,18 @@ from infra.launch.launcher import Launcher
 from infra.storage.files import Location
 from infra.telemetry.metrics import METRICS
 from infra.telemetry.terminal import say
-from pipeline.costs import checkpoint_bytes, snapshot_bytes
+from pipeline.costs import Config, checkpoint_bytes, snapshot_bytes
 from pipeline.folders import Output
-from pipeline.manifests import MANIFEST, FileRecord, Manifest, fingerprint, verify
+from pipeline.manifests import MANIFEST, FileRecord, Manifest, verify
 from pipeline.results.state import attempt
-from pipeline.settings.stages import ModelSettings, TrainSettings
-from pipeline.shards.format import ShardManifest
-from pipeline.shards.reader import ShardReader
+from pipeline.settings.recipe import Recipe
+from pipeline.settings.stages import TrainSettings
 from pipeline.stages.choices import DTYPES, choose_compile, choose_precision
 from pipeline.training import checkpoints
+from pipeline.training.images import Images
 from pipeline.training.loop import Trainer
+from pipeline.training.subject import Subject
+from pipeline.training.text import Text
 
 _MAY_CHANGE = (
     "data.location",
@@ -43,7 +44,10 @@ _MAY_CHANGE = (
     "train.keep_checkpoints",
     "train.snapshot_every",
     "train.score_every",
+    "train.validate_every",
+    "train.validation_batches",
 )
+_BYTES_PER_LOGIT = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,62 +56,42 @@ class Train(Job):
     is_gang = True
 
     data: Location
-    size: int
-    model: ModelSettings
-    settings: TrainSettings
+    recipe: Recipe
     scratch: Path | None
 
     def progress(self) -> int:
         return checkpoints.newest_step(self.out)
 
     def finished(self) -> str | None:
-        step = self.progress()
-        if step < self.settings.steps or (step == self.settings.steps and not (self.out / MANIFEST).is_file()):
+        step, settings = self.progress(), self.recipe.train
+        if step < settings.steps or (step == settings.steps and not (self.out / MANIFEST).is_file()):
             return None
-        shards, config = self._read_data()
-        self._output(shards, config, self.settings, ranks=1).check()
+        self._output(self._subject(), settings, ranks=1).check()
         return f"{self.out} is already at step {step:,}. Asking for more steps extends it."
 
     def plan(self, machines: Machines) -> Plan:
-        shards, config = self._read_data()
-        settings, execution = plan_execution(self.settings, config, machines)
-        output = self._output(shards, config, settings, machines.ranks)
+        subject = self._subject()
+        settings, execution = plan_execution(self.recipe.train, subject.config, machines)
+        output = self._output(subject, settings, machines.ranks)
         output.check()
         step = self.progress()
-        verify(self.data, shards.files, shards.remedy, checksum=False)
+        verify(self.data, subject.shards.files, subject.shards.remedy, checksum=False)
         whole = checkpoints.whole_at_once(settings, step, self.out)
-        output.check_space(whole * checkpoint_bytes(config), "saving checkpoints")
-        say(_summary(config, shards.count, settings, execution, machines, step))
-        return Plan(output.settings, partial(self._train, output, shards, config, settings, execution))
+        output.check_space(whole * checkpoint_bytes(subject.config), "saving checkpoints")
+        say(_summary(subject, settings, execution, machines, step))
+        return Plan(output.settings, partial(self._train, output, subject, settings, execution))
 
-    def _read_data(self) -> tuple[ShardManifest, DiTConfig]:
-        shards = ShardManifest.read(self.data, "latents")
-        if (size := shards.settings["size"]) != self.size:
-            raise UserError(
-                f"The recipe is for {self.size} px, but {self.data} was encoded at {size} px. "
-                f"Encode with --size {self.size}, or train with --size {size}."
-            )
-        return shards, self.model.config(size, len(shards.classes or ()))
+    def _subject(self) -> Subject:
+        return (Text if self.recipe.is_text else Images).read(self.data, self.recipe)
 
-    def _output(self, shards: ShardManifest, config: DiTConfig, settings: TrainSettings, ranks: int) -> Output:
-        recorded = {
-            "model": config.model_dump(mode="json"),
-            "train": settings.model_dump(mode="json"),
-            "data": {"location": str(self.data.resolve()), "images": shards.count, "fingerprint": _identity(shards)},
-            "ranks": ranks,
-        }
-        return Output(self.out, "run", recorded, _MAY_CHANGE)
+    def _output(self, subject: Subject, settings: TrainSettings, ranks: int) -> Output:
+        recorded = {"model": subject.config.model_dump(mode="json"), "train": settings.model_dump(mode="json")}
+        return Output(self.out, "run", recorded | subject.recorded() | {"ranks": ranks}, _MAY_CHANGE)
 
     def _train(
-        self,
-        output: Output,
-        shards: ShardManifest,
-        config: DiTConfig,
-        settings: TrainSettings,
-        execution: Execution,
-        launcher: Launcher,
+        self, output: Output, subject: Subject, settings: TrainSettings, execution: Execution, launcher: Launcher
     ) -> None:
-        data, out = self.data, self.out
+        data, out, shards = self.data, self.out, subject.shards
         with output.claim() as lease, attempt(out, lease) as restarts:
             if (step := self.progress()) < settings.steps:
                 if step:
@@ -115,12 +99,12 @@ class Train(Job):
                     say(f"Resuming from step {step:,}.")
                 elif isinstance(data, Path):  # each example is also checked as it is read, which must do for S3
                     verify(data, shards.files, shards.remedy, checksum=True, show=len(shards.shards) > 100)
-                description = Description(model=config, kind="ema", latents=_describe_latents(data, shards, settings))
+                description = subject.describe(settings)
                 (out / MANIFEST).unlink(missing_ok=True)
                 checkpoints.prune(out, settings.keep_checkpoints)
                 scratch = self._scratch()
                 trainer = Trainer(
-                    data, out, scratch, description, settings, execution, output.settings, step, restarts, lease
+                    subject, out, scratch, description, settings, execution, output.settings, step, restarts, lease
                 )
                 launcher.gang(trainer.train)
             checkpoints.prune(out, settings.keep_checkpoints)
@@ -140,7 +124,7 @@ class Train(Job):
         return Path(scratch)
 
 
-def plan_execution(settings: TrainSettings, config: DiTConfig, machines: Machines) -> tuple[TrainSettings, Execution]:
+def plan_execution(settings: TrainSettings, config: Config, machines: Machines) -> tuple[TrainSettings, Execution]:
     """The settings with every default that depends on the machine filled in, and what the engine needs of them."""
     ranks, hardware = machines
     rank_batch, remainder = divmod(settings.global_batch, ranks)
@@ -151,12 +135,13 @@ def plan_execution(settings: TrainSettings, config: DiTConfig, machines: Machine
         )
     precision = choose_precision(settings.precision, hardware)
     dtype = DTYPES[precision]
-    budget = memory.activation_budget(hardware, memory.state_bytes(config.parameters, ranks, settings.zero, dtype))
+    state = memory.state_bytes(config.parameters, ranks, settings.zero, dtype)
+    budget = memory.activation_budget(hardware, state + _head_bytes(config))
     example_bytes = config.activations * dtype.itemsize
     micro_batch = settings.micro_batch or memory.fitting_micro_batch(rank_batch, example_bytes, budget)
     if rank_batch % micro_batch:
         raise UserError(
-            f"The micro-batch, {micro_batch}, does not divide the {rank_batch} images that each rank takes of the "
+            f"The micro-batch, {micro_batch}, does not divide the {rank_batch} examples that each rank takes of the "
             f"global batch of {settings.global_batch}. Choose a divisor, or leave --micro-batch out."
         )
     compile = choose_compile(settings.compile, hardware)
@@ -166,30 +151,21 @@ def plan_execution(settings: TrainSettings, config: DiTConfig, machines: Machine
     return settings.model_copy(update=chosen), execution
 
 
-def _summary(
-    config: DiTConfig, images: int, settings: TrainSettings, execution: Execution, machines: Machines, step: int
-) -> str:
-    ranks, hardware = machines
+def _head_bytes(config: Config) -> int:
+    """On a GPU: a chunk of logits, and the float32 copies of the codebook and of the head's gradient."""
+    if not isinstance(config, LangDiTConfig):
+        return 0
+    return _BYTES_PER_LOGIT * (LOGITS_AT_ONCE["cuda"] + config.vocabulary * (config.width + config.code_width))
+
+
+def _summary(subject: Subject, settings: TrainSettings, execution: Execution, machines: Machines, step: int) -> str:
+    (ranks, hardware), config = machines, subject.config
     summary = (
-        f"Training {config.parameters / 1e6:,.1f} M parameters ({config.gflops:.4g} Gflops) on {images:,} images of "
-        f"{config.classes:,} classes: {ranks} {hardware.kind} rank{'s' * (ranks > 1)} x "
-        f"{execution.accumulation} x {execution.micro_batch} images a step, {settings.precision}, ZeRO-{settings.zero}."
+        f"Training {config.parameters / 1e6:,.1f} M parameters ({config.gflops:.4g} Gflops) on {subject.summary}: "
+        f"{ranks} {hardware.kind} rank{'s' * (ranks > 1)} x {execution.accumulation} x {execution.micro_batch} "
+        f"examples a step, {settings.precision}, ZeRO-{settings.zero}."
     )
     if hardware.is_guess:
         summary += " The job settles what depends on the device once it has its nodes."
     gigabytes = snapshot_bytes(config, settings, step) / 1e9
     return summary + (f" EMA snapshots will take {gigabytes:,.0f} GB by the end." if gigabytes > 1 else "")
-
-
-def _identity(shards: ShardManifest) -> str:
-    """Of the images and how they were encoded, not of the bytes: purged shards can be remade on other hardware."""
-    settings = shards.settings
-    made_from = [(shard.inputs, shard.skipped) for shard in shards.shards]
-    return fingerprint(settings["source"]["file_names"], settings["vae"], settings["scale"], made_from)
-
-
-def _describe_latents(data: Location, shards: ShardManifest, settings: TrainSettings) -> Latents:
-    null_label = len(shards.classes or ())
-    seen = np.append(ShardReader(data, shards).labels, [null_label] if settings.label_dropout else [])
-    unseen = np.setdiff1d(np.arange(null_label + 1), seen)
-    return Latents(vae=shards.settings["vae"], scale=shards.settings["scale"], unseen_labels=tuple(unseen.tolist()))

@@ -13,8 +13,10 @@ def estimate(sweep: Sweep, tflops: float) -> str:
     jobs: list[tuple[str, float | None, float, float]] = []
     size = sweep.recipe.encode.size
     if any(member.trial.trains for member in sweep.members) and not (sweep.data / MANIFEST).is_file():
-        images = 0 if sweep.recipe.source else IMAGENET_IMAGES  # counting would take as long as listing
-        title = f"encode {sweep.data}" + ("" if images else " (not estimated)")
+        images = (
+            0 if sweep.recipe.source or sweep.recipe.is_text else IMAGENET_IMAGES
+        )  # counting would take as long as listing
+        title = f"make {sweep.data}" + ("" if images else " (not estimated)")
         jobs.append((title, None, costs.encoding_gflops(size, images), images * costs.latent_bytes(size)))
     for member in sweep.largest_first():
         trial, model, train = member.trial, member.model, member.trial.recipe.train
@@ -23,7 +25,7 @@ def estimate(sweep: Sweep, tflops: float) -> str:
             jobs.append((f"train {trial.name}", model.gflops, member.training_gflops, stored))
         for each in trial.evaluations:
             count, work = each.settings.count, costs.evaluation_gflops(model, each.settings)
-            stored = costs.sample_bytes(model.image_size, count, count * each.settings.npz)
+            stored = costs.sample_bytes(model, count, count * each.settings.npz)
             jobs.append((f"sample and score {trial.name} {each.name}", model.gflops, work, stored))
 
     def cells(work: float, stored: float) -> tuple[str, ...]:

@@ -19,9 +19,9 @@ _LONGEST_FOLDER_NAME = 100
 
 class SweepFile(RecipeFile):
     trials: Any = None
-    """Changes to `model` and `train`: a grid of `setting: [values]`, or a list of `setting: value` mappings."""
+    """Changes to `model`, `langdit` and `train`: a grid of `setting: [values]`, or a list of mappings."""
     evaluations: Any = None
-    """Changes to `sample` and `fid`, in the same two forms."""
+    """Changes to `sample`, `fid` and `genppl`, in the same two forms."""
     runs: list[AnyPath] = []  # noqa: RUF012
     """Existing runs or sweeps, to evaluate without training."""
     out: AnyPath | None = None
@@ -66,11 +66,11 @@ def _change(entry: dict[str, Any], sections: tuple[str, ...], origin: str) -> Ch
     name = entry.pop("name", None)
     layer = validate(Recipe, merge(*(_nested(setting, value) for setting, value in entry.items())), origin).given()
     if foreign := [setting for setting in entry if setting.partition(".")[0] not in sections]:
-        raise UserError(f"{origin}: `{foreign[0]}` cannot vary here. Only {' and '.join(sections)} settings can.")
+        raise UserError(f"{origin}: `{foreign[0]}` cannot vary here. Only {', '.join(sections)} settings can.")
     words = [
         value if isinstance(value, str) else f"{setting.rpartition('.')[2]}={value}"
         for setting, value in entry.items()
-        if setting != "sample.step" and not setting.startswith("fid.")  # those do not make other samples
+        if setting != "sample.step" and not setting.startswith(("fid.", "genppl."))  # those do not make other samples
     ]
     return Change(" ".join(words) if name is None else str(name), layer)
 

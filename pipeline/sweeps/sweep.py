@@ -1,6 +1,7 @@
 """A sweep file, resolved into trials."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -23,15 +24,15 @@ from pipeline.shards.format import ShardManifest
 from pipeline.sweeps.file import Change, SweepFile, changes, folder_name
 from pipeline.trials import Trial, Variant, evaluations, to_train
 
-LATENTS = "latents"
-_IMAGENET_CLASSES = 1000
+_IMAGENET_CLASSES, _GPT2_VOCABULARY = 1000, 50_257
+_TRIAL_SECTIONS = ("model", "langdit", "train")
 
 
 @dataclass(frozen=True)
 class Member:
     trial: Trial
     folder: Location
-    model: DiTConfig
+    model: costs.Config
 
     @property
     def training_gflops(self) -> float:
@@ -43,7 +44,7 @@ class Member:
 class Sweep:
     file: SweepFile
     recipe: Recipe
-    """What all trials share."""
+    """The first trial's."""
     out: Location
     data: Location
     members: list[Member]
@@ -53,35 +54,39 @@ class Sweep:
     def read(cls, path: Path, site: Site, flags: dict[str, Any], out: Location | None, data: Location | None) -> Self:
         file = validate(SweepFile, read_yaml(path), str(path))
         base = [*recipe_layers(file.base, path.parent), file.given(Recipe)]
-        recipe = combine(site, [*base, flags])
+        to_run = changes(file.trials, "trials", _TRIAL_SECTIONS, path) if file.trials or not file.runs else []
+        # Trials share their shards, so the first one's settings for those are all's.
+        recipe = combine(site, [*base, *(change.layer for change in to_run[:1]), flags])
         out = out or file.out or site.runs / path.stem
-        data = data or file.data or (out / LATENTS if recipe.source else site.latents_folder(None, recipe.encode.size))
-        ways = changes(file.evaluations, "evaluations", ("sample", "fid"), path)
+        data = data or file.data or (out / recipe.shards_name if recipe.source else recipe.site_shards(site, None))
+        ways = changes(file.evaluations, "evaluations", ("sample", "fid", "genppl"), path)
+        longest = max((combine(site, [*base, change.layer, flags]).train.steps for change in to_run), default=0)
 
         def variants(*layers: dict[str, Any]) -> list[Variant]:
             return [Variant(folder_name(way.name), combine(site, [*base, *layers, way.layer, flags])) for way in ways]
 
-        encoded = ShardManifest.read(data, "latents") if (data / MANIFEST).is_file() else None
-        classes = len(encoded.classes or ()) if encoded else recipe.model.classes or _IMAGENET_CLASSES
-
         def trained(change: Change) -> Member:
             name, own = change.name or path.stem, combine(site, [*base, change.layer, flags])
             folder = out / folder_name(name)
+            # A step that only longer trials reach is for those.
+            wanted = [
+                way for way in variants(change.layer) if not own.train.steps < (way.recipe.sample.step or 0) <= longest
+            ]
             try:
-                model = own.model.config(own.encode.size, classes if encoded else own.model.classes or classes)
-                trial = to_train(name, own, variants(change.layer), data, folder / RUN, folder / SAMPLES)
-                for evaluation in trial.evaluations:
-                    evaluation.settings.check(model.classes, can_guide=own.train.label_dropout > 0)
+                model = _model(own, shards)
+                trial = to_train(name, own, wanted, data, folder / RUN, folder / SAMPLES)
+                trial.check_sampling(model)
             except UserError as error:
                 raise UserError(f"{path}, trial {name}: {error}") from None
             return Member(trial, folder, model)
 
-        to_run = changes(file.trials, "trials", ("model", "train"), path) if file.trials or not file.runs else []
+        exists = to_run and (data / MANIFEST).is_file()
+        shards = ShardManifest.read(data, "tokens" if recipe.is_text else "latents") if exists else None
         members = list(ahead(trained, to_run, threads=8, depth=16))
         for entry in file.runs:
             for run in find_runs(_among_runs(entry, site)):
                 name = f"{entry.name}/{run.name}" if len(file.runs) > 1 and run.name != entry.name else run.name
-                members.append(_existing(run, name, out / folder_name(name), recipe, variants()))
+                members.append(_existing(run, name, out / folder_name(name), variants))
         _check_folders(members, path)
         return cls(file, recipe, out, data, members)
 
@@ -100,21 +105,33 @@ def _among_runs(entry: Location, site: Site) -> Location:
     return entry if entry.exists() else in_site
 
 
-def _existing(run: Run, name: str, folder: Location, recipe: Recipe, variants: list[Variant]) -> Member:
+def _model(recipe: Recipe, shards: ShardManifest | None) -> costs.Config:
+    """Without shards it is a guess, which only orders and estimates the work."""
+    if recipe.is_text:
+        guess = recipe.langdit.vocabulary or _GPT2_VOCABULARY
+        return recipe.langdit.config(shards.settings["vocabulary"] if shards else guess)
+    classes = len(shards.classes or ()) if shards else recipe.model.classes or _IMAGENET_CLASSES
+    return recipe.model.config(recipe.encode.size, classes)
+
+
+def _existing(run: Run, name: str, folder: Location, variants: Callable[..., list[Variant]]) -> Member:
     """A run without the checkpoint fails in its own jobs, so that it does not hold up the others."""
     if run.settings is None:
         raise UserError(f"{run.folder} has not started training, so there is nothing to evaluate yet.")
-    newest = max(checkpoints(run.folder), default=run.settings["train"]["steps"])
-    sized = recipe.model_copy(update={"encode": recipe.encode.model_copy(update={"size": run.model.image_size})})
-    data, wanted = locate(run.settings["data"]["location"]), evaluations(variants, [newest], folder / SAMPLES)
-    return Member(Trial(name, sized, data, run.folder, wanted, trains=False), folder, run.model)
+    model, newest = run.model, max(checkpoints(run.folder), default=run.settings["train"]["steps"])
+    if isinstance(model, DiTConfig):
+        ways = variants({"encode": {"size": model.image_size}})
+    else:
+        ways = variants({"langdit": {"formulation": model.formulation}})
+    data, wanted = locate(run.settings["data"]["location"]), evaluations(ways, [newest], folder / SAMPLES)
+    return Member(Trial(name, ways[0].recipe, data, run.folder, wanted, trains=False), folder, model)
 
 
 def _check_folders(members: list[Member], path: Path) -> None:
     uses = Counter(folder_name(member.trial.name) for member in members)
     for member in members:
         name = folder_name(member.trial.name)
-        if uses[name] > 1 or name in ("", LATENTS):
+        if uses[name] > 1 or name in ("", "latents", "tokens"):
             raise UserError(
                 f"{path}: the trial `{member.trial.name}` has no folder of its own. Give it another `name`."
             )

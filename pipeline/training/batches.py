@@ -1,8 +1,8 @@
 """What each step trains on: a function of the seed, the step and the position in the global batch alone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from infra.background import ahead
 from infra.launch.rank import Rank
 from pipeline.shards.latents import MOMENTS, VIEWS, read_moments
 from pipeline.shards.reader import ShardReader
+
+Wanted = TypeVar("Wanted")
 
 
 class Order:
@@ -63,21 +65,30 @@ class LatentBatch(NamedTuple):
 def latent_batches(
     reader: ShardReader, order: Order, steps: range, latent_shape: tuple[int, int, int], rank: Rank
 ) -> Iterator[LatentBatch]:
-    """This rank's share of each step, on its device, read some steps ahead of need."""
-    device = rank.device
+    """This rank's share of each step, on its device."""
 
     def read(wanted: tuple[np.ndarray, np.ndarray]) -> list[Tensor]:
         positions, examples = wanted
-        tensors = [
+        return [
             torch.from_numpy(read_moments(reader, examples, latent_shape)),
             torch.from_numpy(reader.labels[examples].astype(np.int64)),
             RowRandom.of(torch.from_numpy(positions), "train", order.seed).keys,
         ]
-        if device.type == "cpu":
-            return tensors
-        with torch.cuda.device(device):  # a new thread starts on GPU 0, and would make a context there
-            return [tensor.pin_memory() for tensor in tensors]
 
     positions = (order.positions(step, rank) for step in steps)
-    for tensors in ahead(read, ((at, order.examples_at(at)) for at in positions), threads=4, depth=8):
-        yield LatentBatch(*(tensor.to(device, non_blocking=True) for tensor in tensors))
+    return map(LatentBatch._make, on_device_ahead(read, ((at, order.examples_at(at)) for at in positions), rank.device))
+
+
+def on_device_ahead(
+    read: Callable[[Wanted], Sequence[Tensor]], wanted: Iterable[Wanted], device: torch.device
+) -> Iterator[list[Tensor]]:
+    """Read some steps ahead of need."""
+
+    def pinned(item: Wanted) -> Sequence[Tensor]:
+        if device.type == "cpu":
+            return read(item)
+        with torch.cuda.device(device):  # a new thread starts on GPU 0, and would make a context there
+            return [tensor.pin_memory() for tensor in read(item)]
+
+    for tensors in ahead(pinned, wanted, threads=4, depth=8):
+        yield [tensor.to(device, non_blocking=True) for tensor in tensors]

@@ -30,6 +30,7 @@ class CheckpointManifest(Manifest, frozen=True):
     updates: int
     """Adam's count: the steps that were not skipped."""
     snapshot: bool
+    extra: dict[str, list[float]] = {}  # noqa: RUF012
 
 
 def read_manifest(folder: Location) -> CheckpointManifest:
@@ -74,7 +75,13 @@ def save(
             files.append(_write(folder, f"{part}.safetensors", dict(tensors), metadata, lease))
         lease.check()
         CheckpointManifest(
-            kind="checkpoint", settings=settings, files=files, step=step, updates=state.updates, snapshot=snapshot
+            kind="checkpoint",
+            settings=settings,
+            files=files,
+            step=step,
+            updates=state.updates,
+            snapshot=snapshot,
+            extra=dict(state.extra),
         ).write(folder)
     except Fault as fault:
         if not lease.is_held():
@@ -132,7 +139,7 @@ def load(run: Location, step: int, rank: Rank, lease: Lease) -> State:
 
 
 def _read(folder: Path, manifest: CheckpointManifest) -> State:
-    return State({part: load_file(folder / f"{part}.safetensors") for part in PARTS}, manifest.updates)
+    return State({part: load_file(folder / f"{part}.safetensors") for part in PARTS}, manifest.updates, manifest.extra)
 
 
 def prune(run: Location, keep: int) -> None:

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dit.models.dit import DiT
-from dit.objectives.ddpm.chain import Chain
-from dit.objectives.ddpm.loss import DDPMLoss
+from dit.models.families import build
 from dit.randomness import derive_seed
 from dit.weights.native import Description
 from infra.background import Behind
@@ -30,19 +28,17 @@ from infra.telemetry.metrics import MetricsLog
 from infra.telemetry.terminal import say
 from pipeline.results.scores import ScoreGauges
 from pipeline.settings.stages import TrainSettings
-from pipeline.shards.format import ShardManifest
-from pipeline.shards.reader import ShardReader
 from pipeline.training import checkpoints
-from pipeline.training.batches import LatentBatch, Order, latent_batches
 from pipeline.training.meters import Meters
-from pipeline.training.monitor import Monitor
+from pipeline.training.monitor import Monitor, Pace
+from pipeline.training.subject import Course, Subject
 
 FLOPS_PER_MULTIPLY_ADD = 2 * 3  # a product and a sum, in the forward pass and twice in the backward pass
 
 
 @dataclass(frozen=True)
 class Trainer:
-    data: Location
+    subject: Subject
     run: Location
     scratch: Path | None
     description: Description
@@ -54,25 +50,24 @@ class Trainer:
     lease: Lease
 
     def train(self, rank: Rank) -> None:
-        settings, config = self.settings, self.description.model
-        reader = ShardReader(self.data, ShardManifest.read(self.data, "latents"))
-        order = Order(len(reader), settings.global_batch, settings.seed)
+        settings, course = self.settings, self.subject.open(self.settings, rank)
         steps, meters = range(self.first_step, settings.steps), Meters(rank.device)
         with ExitStack() as stack:
             if self.scratch:
-                stack.enter_context(reader.staged_in(self.scratch))
+                stack.enter_context(course.reader.staged_in(self.scratch))
             stack.enter_context(stop.deferred())
             stack.enter_context(rank.gang())
             log = stack.enter_context(closing(self._open_log())) if rank.is_leader else None
             saver, vote = stack.enter_context(Behind()), Vote(rank)
-            ceiling = rank.count * matmul_flops(rank.device, self.execution.dtype)
-            engine = self._start_engine(rank, meters)
-            monitor = Monitor(settings, log, meters, FLOPS_PER_MULTIPLY_ADD * config.gflops * 1e9, ceiling)
-            batches = meters.waiting_for(latent_batches(reader, order, steps, config.latent_shape, rank))
+            pace = self._pace(rank)
+            engine = self._start_engine(course, rank, meters)
+            validate = partial(self._validate, course, engine) if course.validation else None
+            monitor = Monitor(settings, log, meters, pace, validate)
 
-            for step, batch in zip(steps, batches, strict=True):
+            for step, batch in zip(steps, meters.waiting_for(course.batches(steps)), strict=True):
                 rank.seed(derive_seed("dropout", settings.seed, step, rank.index))
                 numbers = engine.step(batch.split(self.execution.micro_batch), settings.learning_rate_at(step))
+                course.observe(numbers)
                 done = step + 1
                 monitor.record(done, numbers)
                 saver.poll()
@@ -80,7 +75,7 @@ class Trainer:
                 if stopping or settings.saves_at(done):
                     monitor.check(done)
                     saver.wait()  # so that host memory never holds two checkpoints
-                    state = engine.gather()
+                    state = engine.gather()._replace(extra={name: x.tolist() for name, x in course.state.items()})
                     if log:
                         saver.start(partial(self._save, done, state, log))
                     del state
@@ -92,25 +87,37 @@ class Trainer:
                 say(f"Saved step {done:,} on request.")
             raise Stopped
 
-    def _start_engine(self, rank: Rank, meters: Meters) -> Engine[LatentBatch]:
-        settings, config = self.settings, self.description.model
+    def _pace(self, rank: Rank) -> Pace:
+        (unit, in_an_example), examples = self.subject.unit, self.settings.global_batch
+        flops = FLOPS_PER_MULTIPLY_ADD * self.subject.config.gflops * 1e9 * examples
+        return Pace(unit, in_an_example * examples, flops, rank.count * matmul_flops(rank.device, self.execution.dtype))
+
+    def _start_engine(self, course: Course, rank: Rank, meters: Meters) -> Engine:
+        settings = self.settings
         state = checkpoints.load(self.run, self.first_step, rank, self.lease) if self.first_step else None
         torch.manual_seed(derive_seed("weights", settings.seed))
-        model = DiT.from_weights(config, dict(state.parts["raw"])) if state else DiT(config)
-        objective = DDPMLoss(Chain(device=rank.device), config.classes, settings.label_dropout)
+        model = build(self.subject.config, dict(state.parts["raw"]) if state else None)
+        self.subject.prepare(model, fresh=not state, compile=self.execution.compile)
+        for name, values in state.extra.items() if state else ():
+            course.state[name].copy_(torch.tensor(values, dtype=torch.float64))
 
-        def loss(network: DiT, batch: LatentBatch) -> dict[str, Tensor]:
+        def loss(network: Any, batch: Any) -> dict[str, Tensor]:
             with meters.forward_pass():
-                return objective(network, batch.draw_latents(), batch.labels, batch.random)
+                return course.loss(network, batch)
 
         adamw = AdamW(
             betas=settings.betas,
             weight_decay=settings.weight_decay,
             clip_norm=settings.clip_norm,
             ema_decay=settings.ema_decay,
+            ema_ramp=settings.ema_ramp,
+            apart=course.apart,
         )
-        example = LatentBatch.blank(self.execution.micro_batch, config.latent_shape, rank.device)
-        return Engine(model, loss, example, adamw, self.execution, rank, state)
+        return Engine(model, loss, course.blank(self.execution.micro_batch), adamw, self.execution, rank, state)
+
+    def _validate(self, course: Course, engine: Engine) -> Tensor:
+        parts = [part for batch in course.validation for part in batch.split(self.execution.micro_batch)]
+        return engine.evaluate(parts)[course.validated_term]
 
     def _open_log(self) -> MetricsLog:
         gauges.show(restarts=self.restarts, skipped_steps_total=0)

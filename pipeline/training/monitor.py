@@ -2,7 +2,9 @@
 
 import math
 import time
+from collections.abc import Callable
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,14 +21,26 @@ MAX_SKIPS_IN_A_ROW = 10
 _MAX_UNCHECKED_STEPS = 100
 
 
+class Pace(NamedTuple):
+    unit: str
+    """What the rate counts: images or tokens."""
+    units_in_a_step: int
+    flops_in_a_step: float
+    ceiling_flops: float
+
+
 class Monitor:
     """Every rank has one, and its methods are collectives. Only the leader has a `log`."""
 
     def __init__(
-        self, settings: TrainSettings, log: MetricsLog | None, meters: Meters, image_flops: float, ceiling_flops: float
+        self,
+        settings: TrainSettings,
+        log: MetricsLog | None,
+        meters: Meters,
+        pace: Pace,
+        validate: Callable[[], Tensor] | None = None,
     ) -> None:
-        self._settings, self._log, self._meters = settings, log, meters
-        self._image_flops, self._ceiling_flops = image_flops, ceiling_flops
+        self._settings, self._log, self._meters, self._pace, self._validate = settings, log, meters, pace, validate
         self._skipped = 0
         self._on_device: list[dict[str, Tensor]] = []
         self._window: list[dict[str, float]] = []
@@ -37,7 +51,7 @@ class Monitor:
         """`step` counts the steps that are done."""
         self._on_device.append(numbers)
         gauges.note_progress(step, self._settings.steps)
-        is_logged = step % self._settings.log_every == 0 or step == self._settings.steps
+        is_logged = step % self._settings.log_every == 0 or step == self._settings.steps or self._is_validated(step)
         if is_logged or len(self._on_device) == _MAX_UNCHECKED_STEPS:
             self.check(step)
         if is_logged:
@@ -46,7 +60,7 @@ class Monitor:
     def check(self, step: int) -> None:
         if not self._on_device:
             return
-        names = list(self._on_device[0])
+        names = [name for name in self._on_device[0] if not name.startswith("_")]
         table = torch.stack([torch.stack([numbers[name] for numbers in self._on_device]).double() for name in names], 1)
         self._on_device.clear()
         dist.all_reduce(table)
@@ -63,31 +77,36 @@ class Monitor:
                     "or a new run with a lower --learning-rate or with --clip-norm."
                 )
 
+    def _is_validated(self, step: int) -> bool:
+        period = self._settings.validate_every or self._settings.checkpoint_every
+        return bool(self._validate) and (step % period == 0 or step == self._settings.steps)
+
     def _report(self, step: int) -> None:
-        window, self._window = self._window, []
-        start, self._window_start = self._window_start, time.perf_counter()
-        of_this_rank = self._meters.read(self._window_start - start)
+        window, self._window, seconds = self._window, [], time.perf_counter() - self._window_start
+        of_this_rank, validation = self._meters.read(seconds), {}
+        if self._validate and self._is_validated(step):
+            dist.all_reduce(loss := self._validate())
+            validation["validation_loss"] = loss.item() / dist.get_world_size()
+        self._window_start = time.perf_counter()
         if not self._log:
             return
-        seconds_per_step = (self._window_start - start) / len(window)
-        images_per_second = self._settings.global_batch / seconds_per_step
-        applied = [numbers for numbers in window if numbers["applied"]]
+        pace, seconds_per_step = self._pace, seconds / len(window)
+        rate, applied = pace.units_in_a_step / seconds_per_step, [numbers for numbers in window if numbers["applied"]]
         names = [name for name in window[0] if name != "applied"]
         row = {name: fmean(numbers[name] for numbers in applied) if applied else math.nan for name in names} | {
+            **validation,
             "learning_rate": self._settings.learning_rate_at(step - 1),
-            "skipped_steps": len(window) - len(applied),
-            "images_per_second": images_per_second,
-            "utilisation": images_per_second * self._image_flops / self._ceiling_flops,
+            f"{pace.unit}_per_second": rate,
+            "utilisation": pace.flops_in_a_step / seconds_per_step / pace.ceiling_flops,
             "seconds_left": (self._settings.steps - step) * seconds_per_step,
         }
-        self._log.write(step, row | of_this_rank)
-        interval = self._settings.checkpoint_every * seconds_per_step
-        shown = {name: value for name, value in row.items() if name != "skipped_steps"}
-        gauges.show(**shown, checkpoint_interval_seconds=interval)
+        skipped = len(window) - len(applied)
+        self._log.write(step, row | {"skipped_steps": skipped} | of_this_rank)
+        gauges.show(**row, checkpoint_interval_seconds=self._settings.checkpoint_every * seconds_per_step)
         total = f"{self._settings.steps:,}"
         say(
             f"step {step:>{len(total)},}/{total}  loss {row['loss']:.4f}  grad norm {row['grad_norm']:6.3f}  "
-            f"{images_per_second:7,.1f} images/s  utilisation {row['utilisation']:3.0%}  "
-            f"{duration(row['seconds_left'])} left"
-            + (f"  ({row['skipped_steps']} non-finite steps skipped)" if row["skipped_steps"] else "")
+            f"{rate:7,.1f} {pace.unit}/s  utilisation {row['utilisation']:3.0%}  {duration(row['seconds_left'])} left"
+            + "".join(f"  validation {value:.4f}" for value in validation.values())
+            + (f"  ({skipped} non-finite steps skipped)" if skipped else "")
         )

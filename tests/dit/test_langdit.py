@@ -40,7 +40,9 @@ def codebook(model):
 def gradients(model, loss):
     named = dict(model.named_parameters())
     found = torch.autograd.grad(loss, list(named.values()), allow_unused=True, retain_graph=True)
-    return {name: gradient for name, gradient in zip(named, found, strict=True) if gradient is not None and gradient.any()}
+    return {
+        name: gradient for name, gradient in zip(named, found, strict=True) if gradient is not None and gradient.any()
+    }
 
 
 def test_langflows_file_gives_its_authors_logits_and_samples():

@@ -1,5 +1,6 @@
 """The real DeepSpeed engine against plain PyTorch. Each check runs on every rank, under ZeRO 1, 2 and 3."""
 
+import copy
 import gc
 import itertools
 from functools import partial
@@ -9,9 +10,13 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from dit.models.blocks import BLOCKS
+from dit.objectives.langflow.loss import LangFlowLoss
+from dit.objectives.plaid.loss import PlaidLoss
 from infra.engine import memory
 from infra.engine.flat import FlatBlock
-from infra.engine.optimizer import AdamW
+from infra.engine.optimizer import AdamW, Apart
+from infra.engine.zero import Engine, Execution
+from tests.dit.toy import text_batch, text_model
 from tests.infra.engines import RATE, Problem
 from tests.support import joined, launch, random_model, relative_error
 
@@ -262,3 +267,67 @@ def test_a_step_never_reads_a_tensor_on_the_host():
 
 def test_the_default_micro_batch_is_the_largest_divisor_that_fits():
     assert [memory.fitting_micro_batch(48, 10, budget) for budget in (1000, 479, 235, 5)] == [48, 24, 16, 1]
+
+
+def check_parameters_apart(rank):
+    """Against torch's AdamW with a group for each, under the loss that calls the blocks twice."""
+    model = text_model("R7", "plaid")
+    apart = dict.fromkeys(model.float32_names(), Apart(5.0)) | {"schedule.high": Apart(2.0, 0.3)}
+    adamw = AdamW(clip_norm=0.5, ema_ramp=True, apart=apart)
+    loss = PlaidLoss(8, torch.tensor([1, 2, 1, 5, 1], dtype=torch.float64), shortcut_warmup=2)
+    plain = copy.deepcopy(model)
+    weights, start = dict(plain.named_parameters()), copy.deepcopy(model.state_dict())
+    own = {name: apart.get(name, Apart()) for name in weights}
+    groups = [
+        {"params": [w], "lr": RATE * own[n].rate_factor, "weight_decay": own[n].weight_decay}
+        for n, w in weights.items()
+    ]
+    optimizer, ema = torch.optim.AdamW(groups), copy.deepcopy(start)
+    for step in range(1, 5):
+        optimizer.zero_grad()
+        loss(plain, text_batch(8, step))["loss"].backward()
+        norm = torch.nn.utils.clip_grad_norm_(weights.values(), 0.5)
+        optimizer.step()
+        ema = {name: weights[name].detach().lerp(ema[name], (1 + step) / (10 + step)) for name in ema}
+
+    for zero, graphs in ((1, True), (2, True), (3, False)):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.cuda, "make_graphed_callables", with_static_gradients)
+            execution = Execution(zero, FP32, 2, 4 // rank.count, cuda_graphs=graphs)
+            engine = Engine(model, loss, text_batch(2), adamw, execution, rank)
+        for step in range(1, 5):
+            parts = text_batch(8, step).split(8 // rank.count)[rank.index].split(2)
+            numbers = engine.step(parts, RATE)
+            engine.evaluate(parts)
+        assert numbers["grad_norm"].item() == pytest.approx(norm.item(), rel=1e-4)
+        state = engine.gather()
+        for part, expected in {"raw": weights, "ema": ema}.items() if rank.is_leader else ():
+            for name in (*apart, "head.out.weight", "blocks.0.mlp.up.weight"):
+                change = state.parts[part][name] - start[name]
+                assert relative_error(change, expected[name] - start[name]) < 5e-3, (zero, part, name)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_parameters_apart_have_their_own_rates_and_share_the_norm_and_the_emas_ramp(ranks):
+    on_ranks(ranks, check_parameters_apart)
+
+
+@pytest.mark.parametrize("formulation", ["langflow", "plaid"])
+def test_text_gradients_in_bf16_compiled_or_not_are_near_plain_float32_and_need_no_host(formulation):
+    def check(rank):
+        model, batch = text_model("R7", formulation, vocabulary=70), text_batch(16)
+        loss = LangFlowLoss(16) if formulation == "langflow" else PlaidLoss(16, torch.zeros(5, dtype=torch.float64))
+        named = dict(model.named_parameters())
+        expected = dict(zip(named, torch.autograd.grad(loss(model, batch)["loss"], list(named.values())), strict=True))
+        adamw = AdamW(betas=(0.0, 0.999), apart=dict.fromkeys(model.float32_names(), Apart()))
+        for compile in (False, True):
+            torch.compiler.reset()
+            model.compile_head = compile
+            engine = Engine(model, loss, batch.split(8)[0], adamw, Execution(2, BF16, 8, 2, compile), rank)
+            with pytest.MonkeyPatch.context() as patch:
+                for method in ("item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__"):
+                    patch.setattr(torch.Tensor, method, lambda *_, name=method: pytest.fail(f"{name} was called"))
+                engine.step(batch.split(8), 0.0)
+            assert relative_error(joined(engine.gather().parts["exp_avg"]), joined(expected)) < 0.03
+
+    on_ranks(1, check)

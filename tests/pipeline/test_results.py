@@ -88,7 +88,9 @@ def test_status_tells_every_state_apart(dit, trained):
         states, table = {each["name"]: each["state"] for each in dit.json("status")}, dit.ok("status", "runs").out
     expected = {"done": "done", "failed": "failed", "live": "running", "torn": "unreadable"}
     assert states == expected | {"sweep/stopped": "stopped", "sweep/new": "not started"}
-    assert "live running 200,000/400,000 0.0050 512.0 0:01:30 FID-50K 80.00 at 100,000" in " ".join(table.split())
+    assert "live running 200,000/400,000 0.0050 512.0 images/s 0:01:30 FID-50K 80.00 at 100,000" in " ".join(
+        table.split()
+    )
     assert "The disk is full." in table
     assert "does not exist" in dit.refuses("status", "nowhere")
 

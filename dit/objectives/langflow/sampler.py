@@ -1,5 +1,7 @@
 """Euler steps on the probability-flow ODE."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -25,7 +27,7 @@ def euler_step(z: Tensor, estimate: Tensor, gamma: Tensor, next_gamma: Tensor) -
 def sample(model: LangDiT, z: Tensor, gammas: Tensor, temperature: float = 1.0) -> tuple[Logits, Tensor]:
     """One call for each level, from standard normal z. The tokens are the argmax of the logits; z is the last state."""
     vocabulary, estimate = model.vocabulary(), None
-    for gamma, next_gamma in zip(gammas[:-1], gammas[1:], strict=True):
+    for gamma, next_gamma in pairwise(gammas):
         estimate = model.denoise(z, gamma.expand(len(z)), estimate, vocabulary).estimate(temperature)
         z = euler_step(z, estimate, gamma, next_gamma).float()
     return model.denoise(z, gammas[-1].expand(len(z)), estimate, vocabulary), z

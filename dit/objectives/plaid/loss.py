@@ -76,7 +76,9 @@ class PlaidLoss:
         shares = (reconstructs.double() * total / at_zero, (~reconstructs).double() * total / (total - at_zero))
         moments = [(share * term**power).mean() for share, term in zip(shares, terms, strict=False) for power in (1, 2)]
         prior = terms.prior.mean()
-        return {"loss": (moments[0] + moments[2] + prior).float(), "prior": prior} | dict(zip(MOMENTS, moments, strict=True))
+        return {"loss": (moments[0] + moments[2] + prior).float(), "prior": prior} | dict(
+            zip(MOMENTS, moments, strict=True)
+        )
 
     def reconstruction_rows(self) -> Tensor:
         """Rows go to the two terms in proportion to their standard deviations, which gives the least variance."""

@@ -1,6 +1,7 @@
 """Ancestral sampling: K transitions and K + 1 calls."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ def sample(
     """From standard normal z. Without `noise` for each step, the steps are Euler's."""
     gammas = model.schedule.level(torch.linspace(1, 0, steps + 1, dtype=torch.float64, device=z.device))
     vocabulary, estimate, z = model.vocabulary(), None, z.double()
-    for step, (gamma, next_gamma) in enumerate(zip(gammas[:-1], gammas[1:], strict=True)):
+    for step, (gamma, next_gamma) in enumerate(pairwise(gammas)):
         estimate = model.denoise(z.float(), gamma.expand(len(z)), estimate, vocabulary).estimate()
         move = (z, tempered(z, estimate.double(), gamma, temperature), gamma, next_gamma)
         z = ancestral_step(*move, noise(step)) if noise else euler_step(*move)

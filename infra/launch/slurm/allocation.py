@@ -72,10 +72,9 @@ class Allocation(Launcher):
     def _start_apart(self, work: Work, count: int) -> list:
         if count <= self.ranks_per_node:
             return run_ranks(work, [Rank(i, count, i, count) for i in range(count)], saves=False)
-        self._srun(_Step(work, count, self.ranks_per_node, False, None))
-        return []
+        return self._srun(_Step(work, count, self.ranks_per_node, False, None))
 
-    def _srun(self, step: "_Step") -> None:
+    def _srun(self, step: "_Step") -> list:
         nodes = -(-step.count // step.ranks_per_node)
         with tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as scratch, stop.deferred():
             write_bytes(file := Path(scratch, "step.pickle"), pickle.dumps(step))
@@ -87,6 +86,9 @@ class Allocation(Launcher):
                 srun.send_signal(signal.SIGUSR2)  # it passes this one on
             if srun.returncode:
                 raise _cause(Path(scratch), nodes, srun.returncode)
+            return [
+                each for node in range(nodes) for each in pickle.loads(Path(scratch, f"results-{node}").read_bytes())
+            ]
 
 
 def _cause(folder: Path, nodes: int, status: int) -> BaseException:
@@ -119,7 +121,7 @@ class _Step:
             stop.check()
             _check_gpus()
             ranks = [Rank(index, self.count, local, len(indices), rendezvous) for local, index in enumerate(indices)]
-            run_ranks(self.work, ranks, saves=self.saves)
+            write_bytes(folder / f"results-{node}", pickle.dumps(run_ranks(self.work, ranks, saves=self.saves)))
         except BaseException as error:
             write_bytes(folder / f"failure-{node}", pickle.dumps(portable(error)))
             return exit_status(error)

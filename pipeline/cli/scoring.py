@@ -1,0 +1,87 @@
+"""The verbs that give a score."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+from pydantic import Field
+
+from infra.launch.jobs import Job
+from pipeline.cli.base import Launched
+from pipeline.cli.flags import POSITIONAL
+from pipeline.cli.scores import show_scores
+from pipeline.settings.base import AnyPath
+from pipeline.settings.recipe import resolve
+from pipeline.settings.site import Site
+from pipeline.settings.stages import FidSettings
+from pipeline.settings.text import GenPPLSettings, NllSettings
+
+
+class Scored(Launched):
+    as_json: bool = Field(False, alias="json")
+    """Print the score as JSON."""
+
+    def score(self, site: Site, job: Callable[[], Job]) -> None:
+        self.launch_one(site, job, then=partial(show_scores, as_json=self.as_json))
+
+
+class Fid(FidSettings, Scored):
+    """Score samples against a reference: FID, sFID, Inception Score, precision and recall.
+
+    Example: dit fid samples/xl2 VIRTUAL_imagenet256_labeled.npz
+    """
+
+    samples: Annotated[AnyPath, POSITIONAL]
+    """Sample shards, a folder of images or an .npz."""
+    reference: Annotated[AnyPath, POSITIONAL]
+    """ADM's reference .npz, or images in any of those forms."""
+
+    def run(self, site: Site) -> None:
+        settings = resolve(site, None, {"fid": self.given(FidSettings)}).fid
+
+        def job() -> Job:
+            from pipeline.stages.fid import Score
+
+            return Score(out=self.samples, reference=self.reference, settings=settings)
+
+        self.score(site, job)
+
+
+class GenPPL(GenPPLSettings, Scored):
+    """Score text samples by generative perplexity, with their entropy.
+
+    Example: dit genppl samples/langdit
+    """
+
+    samples: Annotated[AnyPath, POSITIONAL]
+    """Sample shards, or a JSON Lines file from any model."""
+
+    def run(self, site: Site) -> None:
+        settings = resolve(site, None, {"genppl": self.given(GenPPLSettings)}).genppl
+
+        def job() -> Job:
+            from pipeline.stages.genppl import GenPPL
+
+            return GenPPL(out=self.samples, settings=settings)
+
+        self.score(site, job)
+
+
+class Nll(NllSettings, Scored):
+    """Bound a text model's negative log-likelihood of the validation shards.
+
+    Example: dit nll runs/langdit data/openwebtext-gpt2
+    """
+
+    model: Annotated[AnyPath, POSITIONAL]
+    """A run, one of its checkpoints, or a weights file, ours or LangFlow's."""
+    data: Annotated[AnyPath, POSITIONAL]
+    """Token shards."""
+
+    def run(self, site: Site) -> None:
+        def job() -> Job:
+            from pipeline.stages.nll import Likelihood
+
+            return Likelihood(out=self.model, data=self.data, settings=NllSettings(**self.given(NllSettings)))
+
+        self.score(site, job)

@@ -1,0 +1,1 @@
+"""What each rank of `dit sample` does, for images and for text."""

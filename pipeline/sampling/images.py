@@ -1,0 +1,91 @@
+"""Images from a DiT and the VAE's decoder."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dit.models.config import DiTConfig
+from dit.models.dit import DiT
+from dit.models.vae import VAE, vae_folder
+from dit.objectives.ddpm.chain import Chain
+from dit.objectives.ddpm.generate import generate
+from dit.randomness import RowRandom
+from dit.weights.native import Description
+from pipeline.costs import sample_bytes
+from pipeline.sampling.medium import Export, Maker, Medium
+from pipeline.settings.stages import SampleSettings
+from pipeline.shards import images
+from pipeline.shards.format import Example
+
+_DECODERS = {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"}
+_TOKENS_AT_ONCE = {"cuda": 16384, "cpu": 2048}
+
+
+def fetch_decoder(name: str) -> None:
+    vae_folder(_DECODERS.get(name, name))
+
+
+class Images(Medium):
+    kind, noun = "samples", "images"
+
+    @property
+    def _config(self) -> DiTConfig:
+        assert isinstance(self.description.model, DiTConfig)
+        return self.description.model
+
+    def resolve(self, settings: SampleSettings) -> SampleSettings:
+        classes, latents = self._config.classes, self.description.latents
+        settings.check_for_images(classes, can_guide=classes not in latents.unseen_labels)
+        decoder = settings.decoder or latents.vae
+        return settings.model_copy(update={"decoder": _DECODERS.get(decoder, decoder)})
+
+    def recorded(self, settings: SampleSettings) -> dict[str, Any]:
+        own = settings.model_dump(mode="json", exclude={"step", "ema", "heads", "temperature", "length"})
+        return own | {"size": self._config.image_size}
+
+    def how(self, settings: SampleSettings) -> str:
+        return f"{settings.steps} {settings.sampler.upper()} steps, guidance {settings.guidance:g}"
+
+    def bytes_needed(self, settings: SampleSettings, count: int) -> int:
+        return sample_bytes(self._config, count, settings.count * settings.npz)
+
+    def exports(self, settings: SampleSettings) -> dict[str, Export]:
+        return {images.PREVIEW: images.write_preview} | ({images.NPZ: images.write_npz} if settings.npz else {})
+
+    def download(self, settings: SampleSettings) -> tuple[Any, str]:
+        return fetch_decoder, settings.decoder or self.description.latents.vae
+
+    def batch(self, settings: SampleSettings, device: torch.device) -> int:
+        return max(1, _TOKENS_AT_ONCE[device.type] // self._config.patches)
+
+    def maker(self, model: DiT, settings: SampleSettings, device: torch.device) -> Maker:
+        scale, mixed = self.description.latents.scale, settings.precision != "fp32"
+        vae = VAE(str(settings.decoder), scale, device, mixed=mixed, compile=bool(settings.compile))
+        chain = Chain(settings.steps, device)
+
+        def make(rows: Tensor) -> Iterator[Example]:
+            labels = choose_labels(settings, self.description, rows)
+            latents = generate(
+                model,
+                chain,
+                labels.to(device),
+                RowRandom.of(rows.to(device), "sample", settings.seed),
+                sampler=settings.sampler,
+                guidance=settings.guidance,
+                guided_channels=settings.guided_channels,
+            )
+            made = zip(rows.tolist(), labels.tolist(), vae.decode(latents).cpu().numpy(), strict=True)
+            return (Example(f"{index:06d}", label, images.to_payload(pixels)) for index, label, pixels in made)
+
+        return make
+
+
+def choose_labels(settings: SampleSettings, description: Description, indices: Tensor) -> Tensor:
+    assert isinstance(description.model, DiTConfig)
+    trained = sorted(set(range(description.model.classes)) - set(description.latents.unseen_labels))
+    classes = torch.tensor(settings.classes or trained)
+    if settings.labels == "balanced":
+        return classes[indices % len(classes)]
+    return classes[RowRandom.of(indices, "sample", settings.seed).integers("label", len(classes))]

@@ -1,0 +1,70 @@
+"""Which weights a request means, fixed by their hash before any rank loads them."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from dit.models.base import Transformer
+from dit.weights import native
+from dit.weights.loading import load_weights
+from dit.weights.native import Description
+from infra.errors import UserError
+from infra.storage.files import Location, local_copy
+
+Model = TypeVar("Model", bound=Transformer)
+
+
+class Weights(NamedTuple):
+    file: Location
+    sha256: str
+    description: Description
+    heads: int | None
+
+    @property
+    def named(self) -> dict[str, Any]:
+        described = self.description
+        return {
+            "location": str(self.file.resolve()),
+            "kind": described.kind,
+            "step": described.step,
+            "sha256": self.sha256,
+        }
+
+    def load(self) -> Any:
+        with local_copy(self.file) as file:
+            loaded = load_weights(file, ema=self.description.kind == "ema", heads=self.heads)
+        if loaded.sha256 != self.sha256:
+            raise UserError(
+                f"{self.file} does not match its checksum: it is damaged, or has changed since the work began. "
+                "Restore it, or choose another folder for new weights."
+            )
+        return loaded.model
+
+
+def identify(model: Location, step: int | None, ema: bool, heads: int | None = None) -> Weights:
+    """A run's weights are not read here: their manifest has the hash."""
+    file, sha256 = native.weights_file(model, step, ema)
+    if sha256 is None:
+        status = file.stat()
+        description, sha256 = _read(file, (status.st_size, status.st_mtime_ns), ema, heads)
+    else:
+        with file.open("rb") as stream:
+            description = native.describe(file, native.read_metadata(file, stream))
+    native.check_choice(model, description, step, ema)
+    return Weights(file, sha256, description, heads)
+
+
+@lru_cache(maxsize=1)
+def _read(file: Location, version: tuple[int, int], ema: bool, heads: int | None) -> tuple[Description, str]:
+    with local_copy(file) as copy:
+        loaded = load_weights(copy, ema=ema, heads=heads)
+    return loaded.description, loaded.sha256
+
+
+def prepare_for_sampling(model: Model, device: torch.device, dtype: torch.dtype, compile: bool) -> Model:
+    model = model.cast_weights(dtype).to(device).eval().requires_grad_(False)
+    if compile:
+        for block in model.blocks:  # they share one compilation, where the whole model would take minutes
+            block.compile(fullgraph=True, dynamic=False)
+    return model

@@ -1,0 +1,35 @@
+"""The two forms in which text can be scored: sample shards, and JSON Lines from any model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infra.errors import UserError
+from infra.storage.files import Location
+from pipeline.manifests import fingerprint
+from pipeline.shards.format import ShardManifest
+from pipeline.shards.texts import read_texts
+from pipeline.text import readers
+
+
+@dataclass(frozen=True)
+class TextSet:
+    texts: list[str]
+    identity: str
+    tokens: list[np.ndarray] | None = None
+    """As generated, where that is known."""
+    settings: dict[str, Any] | None = None
+
+
+def open_text_set(location: Location, column: str) -> TextSet:
+    if location.is_file():
+        texts = [text.replace("\r\n", "\n") for text in readers.lines(location, 0, None, column)]
+        found = TextSet(texts, fingerprint(texts))
+    else:
+        manifest = ShardManifest.read_whole(location, "texts")
+        texts, tokens = map(list, zip(*read_texts(location, manifest), strict=True))
+        found = TextSet(texts, manifest.identity, tokens, manifest.settings)
+    if len(texts) < 2:
+        raise UserError(f"A score needs at least 2 samples, but {location} has {len(texts)}.")
+    return found

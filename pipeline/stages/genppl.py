@@ -1,0 +1,112 @@
+"""Text samples to their generative perplexity and entropy."""
+
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from dit.metrics import genppl
+from dit.weights.hub import from_pretrained
+from infra.errors import UserError
+from infra.launch.jobs import Machines, Plan
+from infra.launch.launcher import Launcher
+from infra.launch.rank import Rank
+from infra.storage.files import sha256_of
+from pipeline.manifests import fingerprint
+from pipeline.scoring.text_sets import TextSet, open_text_set
+from pipeline.settings.text import GenPPLSettings
+from pipeline.stages.scoring import Scoring
+from pipeline.text.tokenizer import load_tokenizer
+
+REPETITIVE_SHARE = 0.5
+_TOKENS_AT_ONCE = {"cuda": 8192, "cpu": 1024}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenPPL(Scoring):
+    stage, scored_kind = "genppl", "texts"
+
+    settings: GenPPLSettings
+
+    @property
+    def request(self) -> dict[str, Any]:
+        return self.settings.model_dump(mode="json", exclude={"batch"})
+
+    def downloads(self) -> list:
+        return [(fetch_scorer, self.settings.scorer)]
+
+    def plan(self, machines: Machines) -> Plan:
+        samples = open_text_set(self.out, self.settings.column)
+        return Plan(self.request | {"samples": len(samples.texts)}, partial(self._score, samples))
+
+    def _score(self, samples: TextSet, launcher: Launcher) -> dict[str, Any]:
+        settings, identity = self.settings, fetch_scorer(self.settings.scorer)
+        length = settings.length or (samples.settings or {}).get("length") or genppl.CONTEXT
+
+        def compute() -> dict[str, Any]:
+            described = {
+                "location": str(self.out.resolve()),
+                "count": len(samples.texts),
+                "fingerprint": samples.identity,
+            }
+            return launcher.apart(partial(_measure, samples, settings, length), 1)[0] | {
+                "scorer": {
+                    "name": settings.scorer,
+                    "sha256": identity,
+                    "counting": settings.counting,
+                    "precision": "fp32",
+                },
+                "samples": described | {"settings": samples.settings},
+            }
+
+        name = f"genppl-{fingerprint(samples.identity, identity, settings.counting, length)}"
+        return self.stored_or(compute, name, is_ours=bool(samples.settings))
+
+
+def _load_scorer(name: str) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return from_pretrained(AutoModelForCausalLM, name, dtype=torch.float32, use_safetensors=True).eval()
+
+
+@cache
+def fetch_scorer(name: str) -> str:
+    """Gives a hash of its weights."""
+    from transformers.utils import cached_file
+
+    load_tokenizer(name, reads_markers=True)
+    _load_scorer(name)
+    hashes = [sha256_of(file) for file in sorted(Path(cached_file(name, "config.json")).parent.glob("*.safetensors"))]
+    return hashes[0] if len(hashes) == 1 else fingerprint(hashes)
+
+
+def _measure(samples: TextSet, settings: GenPPLSettings, length: int, rank: Rank) -> dict[str, Any]:
+    tokenizer, scorer = (
+        load_tokenizer(settings.scorer, reads_markers=True),
+        _load_scorer(settings.scorer).to(rank.device),
+    )
+    context = min(genppl.CONTEXT, getattr(scorer.config, "max_position_embeddings", genppl.CONTEXT))
+    rows = tokenizer.encode(samples.texts)
+    windows = genppl.windows(rows, settings.counting, tokenizer.eos, length, context)
+    if not windows:
+        raise UserError("No sample has two tokens, so there is nothing to score.")
+    longest = max(len(window.tokens) for window in windows)
+    batch = settings.batch or max(1, _TOKENS_AT_ONCE[rank.device.type] // longest)
+    with rank.progress("Samples", len(windows)) as advance:
+        value, error, counted = genppl.score(scorer, windows, len(rows), batch, advance)
+
+    seen = [row[: context if settings.counting == "langflow" else length] for row in rows]
+    entropies = {"entropy": fmean(map(genppl.entropy, samples.tokens or seen))}
+    if samples.settings and samples.settings["decoder"] != tokenizer.name:
+        entropies["scorer_entropy"] = fmean(map(genppl.entropy, seen))
+    repetitive = [number for number, row in enumerate(seen) if genppl.repeated_share(row) > REPETITIVE_SHARE]
+    warnings = [
+        f"{len(repetitive):,} of {len(rows):,} samples are repetitive, the first being number {number}: over half of "
+        "their runs of four tokens are repeats. Repetition lowers GenPPL without making text better."
+        for number in repetitive[:1]
+    ]
+    details = {"scored_tokens": counted, "repetitive": repetitive, "warnings": warnings}
+    return {"genppl": value, "genppl_standard_error": error} | entropies | details

@@ -1,0 +1,122 @@
+"""A text model and validation shards to a bound on the likelihood."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from dit.models.langdit_config import LangDiTConfig
+from dit.objectives.langflow import likelihood as langflow
+from dit.objectives.plaid import loss as plaid
+from dit.randomness import RowRandom
+from infra.errors import UserError
+from infra.launch.jobs import Machines, Plan
+from infra.launch.launcher import Launcher
+from infra.launch.rank import Rank
+from infra.storage.files import Location
+from infra.telemetry import gauges
+from pipeline.folders import SETTINGS
+from pipeline.manifests import fingerprint
+from pipeline.sampling.weights import Weights, identify, prepare_for_sampling
+from pipeline.settings.text import NllSettings
+from pipeline.shards.format import ShardManifest
+from pipeline.shards.tokens import Sequences
+from pipeline.stages.scoring import Scoring
+
+_DEFAULT_STEPS = {"langflow": 128, "plaid": 32}
+_TOKENS_AT_ONCE = {"cuda": 4096, "cpu": 1024}
+_FROZEN = (
+    "`frozen` leaves out part of the divergence, so this is no true bound. It is for comparing with published PPL."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Likelihood(Scoring):
+    stage, scored_kind = "nll", "run"
+
+    data: Location
+    settings: NllSettings
+
+    @property
+    def request(self) -> dict[str, Any]:
+        return self.settings.model_dump(mode="json", exclude={"batch"}) | {"data": str(self.data.resolve())}
+
+    def plan(self, machines: Machines) -> Plan:
+        settings, weights = self.settings, identify(self.out, self.settings.step, self.settings.ema)
+        config, trained = weights.description.model, weights.description.tokens
+        if not isinstance(config, LangDiTConfig):
+            raise UserError(f"{self.out} is an image model, and `dit nll` is for text.")
+        if config.formulation == "plaid" and settings.mode != "total":
+            raise UserError("--mode is for LangFlow's ODE. Plaid has one bound, so leave it out.")
+        shards = ShardManifest.read(self.data, "tokens")
+        made = shards.settings
+        same = not trained or (trained.fingerprint or trained.tokenizer) in (made["fingerprint"], made["tokenizer"])
+        if not same or made["vocabulary"] > config.vocabulary:
+            wanted = trained.tokenizer if trained else f"one of at most {config.vocabulary:,} tokens"
+            raise UserError(f"{self.data} was made with {made['tokenizer']}, but the model's tokenizer is {wanted}.")
+        length, packing = (
+            settings.length or config.length,
+            settings.packing or (trained.packing if trained else "wrapped"),
+        )
+        sequences = Sequences(self.data, shards, length, packing, validation=True)
+        if len(sequences) < 2:
+            raise UserError(
+                f"{self.data} has {sequences.tokens:,} validation tokens, fewer than two sequences of {length:,}. "
+                "Tokenize with more --validation-documents, or give a lower --length."
+            )
+        protocol = {
+            "formulation": config.formulation,
+            "mode": settings.mode if config.formulation == "langflow" else None,
+            "steps": settings.steps or _DEFAULT_STEPS[config.formulation],
+            "count": min(settings.count, len(sequences)),
+            "length": length,
+            "packing": packing,
+            "seed": settings.seed,
+        }
+        return Plan(protocol, partial(self._score, weights, shards, sequences, protocol))
+
+    def _score(
+        self, weights: Weights, shards: ShardManifest, sequences: Sequences, protocol: dict, launcher: Launcher
+    ) -> dict[str, Any]:
+        def compute() -> dict[str, Any]:
+            tokens = sequences.at(sequences.spread(protocol["count"]))
+            shares = launcher.apart(partial(_measure, weights, tokens, protocol, self.settings.batch), len(tokens))
+            nats = np.concatenate(shares) / protocol["length"]
+            if not np.isfinite(nats).all():
+                raise UserError(f"The bound of {weights.file} is not finite. Check the weights.")
+            return {
+                "nll": float(nats.mean()),
+                "nll_standard_error": float(nats.std(ddof=1) / math.sqrt(len(nats))),
+                "ppl": math.exp(min(nats.mean(), 700)),
+                "protocol": protocol,
+                "weights": weights.named,
+                "data": {"location": str(self.data.resolve()), "fingerprint": shards.identity},
+                "warnings": [_FROZEN] * (protocol["mode"] == "frozen"),
+            }
+
+        name = f"nll-{fingerprint(weights.sha256, shards.identity, protocol)}"
+        return self.stored_or(compute, name, is_ours=(self.out / SETTINGS).is_file())
+
+
+def _measure(weights: Weights, tokens: np.ndarray, protocol: dict, batch: int | None, rank: Rank) -> list[float]:
+    """In float32 throughout."""
+    device, steps, nats = rank.device, protocol["steps"], []
+    model = prepare_for_sampling(weights.load(), device, torch.float32, compile=False)
+    model.time_embedding.register_forward_hook(lambda *_: gauges.note_activity())  # a batch can take many minutes
+    mine = torch.tensor(rank.share(range(len(tokens))))
+    with rank.progress("Sequences", len(mine)) as advance:
+        for rows in mine.split(batch or max(1, _TOKENS_AT_ONCE[device.type] // protocol["length"])):
+            given = (
+                model,
+                torch.from_numpy(tokens)[rows].to(device),
+                RowRandom.of(rows.to(device), "nll", protocol["seed"]),
+            )
+            if protocol["mode"]:
+                nats += langflow.negative_log_likelihood(*given, steps, protocol["mode"]).tolist()
+            else:
+                nats += plaid.negative_log_likelihood(*given, steps).tolist()
+            advance(len(rows))
+    return nats

@@ -1,0 +1,121 @@
+"""Documents to token shards."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Self
+
+from infra.background import ahead
+from infra.launch.jobs import Job, Machines, Plan
+from infra.launch.rank import Rank
+from infra.storage.files import Location
+from infra.storage.lease import Lease
+from infra.telemetry import gauges
+from infra.telemetry.terminal import say
+from pipeline.folders import Output, stored_settings
+from pipeline.settings.text import TokenizeSettings
+from pipeline.shards import tokens
+from pipeline.shards.format import Example
+from pipeline.shards.pieces import Guard, Pieces, count_receipts
+from pipeline.text.corpus import Corpus
+from pipeline.text.split import Span, Split, find_split, shards_of
+from pipeline.text.tokenizer import Tokenizer, load_tokenizer
+
+_MAY_CHANGE = ("source.location",)
+_CHARACTERS_IN_A_RUN = 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenize(Job):
+    stage = "tokenize"
+
+    recorded: dict[str, Any]
+    corpus: Corpus = field(repr=False)
+    shards: list[list[Span]] = field(repr=False)
+    training_shards: int
+
+    @classmethod
+    def of(cls, source: Location, out: Location, settings: TokenizeSettings) -> Self:
+        corpus, tokenizer = Corpus.open(source, settings), load_tokenizer(settings.tokenizer)
+        recorded = settings.model_dump(mode="json") | {
+            "source": {"location": corpus.location, "files": corpus.identity},
+            "fingerprint": tokenizer.fingerprint,
+            "vocabulary": tokenizer.vocabulary,
+            "dtype": tokenizer.dtype.str,
+            "bos": tokenizer.bos,
+            "eos": tokenizer.eos,
+        }
+        Output(out, "tokens", recorded, _MAY_CHANGE).check()
+        stored = stored_settings(out, "tokens")
+        split = Split(**stored["split"]) if stored else find_split(corpus, settings.validation_documents)
+        training, validation = shards_of(corpus, split, settings.shard_bytes)
+        recorded["split"] = split._asdict()
+        return cls(
+            out=out, recorded=recorded, corpus=corpus, shards=training + validation, training_shards=len(training)
+        )
+
+    @property
+    def piece_count(self) -> int:
+        return len(self.shards)
+
+    def progress(self) -> int:
+        return count_receipts(self.out)
+
+    def finished(self) -> str | None:
+        return f"{self.out} is already complete, with {self._totals()}." if self._pieces.is_complete() else None
+
+    def plan(self, machines: Machines) -> Plan:
+        pieces = self._pieces
+        pieces.output.check()
+        size = sum(map(self._bytes, pieces.missing()))
+        pieces.output.check_space(size / 4, "tokenizing")  # at least: a token is about four bytes of text
+        say(
+            f"Tokenizing {size / 1e6:,.1f} MB from {self.corpus.location} into {self.out}, with "
+            f"{self.recorded['tokenizer']}. The last {self.recorded['split']['documents']:,} documents are set aside."
+        )
+        return Plan(self.recorded, lambda launcher: pieces.make(launcher, self._work, self._finish))
+
+    @property
+    def _pieces(self) -> Pieces:
+        return Pieces(Output(self.out, "tokens", self.recorded, _MAY_CHANGE), len(self.shards), 1, self.training_shards)
+
+    def _bytes(self, piece: int) -> int:
+        """The part in which validation begins counts for training."""
+        return sum(self.corpus.parts[span.part].size for span in self.shards[piece] if not span.first)
+
+    def _work(self, missing: list[int], guard: Guard, rank: Rank) -> None:
+        os.environ.setdefault("RAYON_NUM_THREADS", str(rank.cores))
+        tokenizer, mine = load_tokenizer(self.recorded["tokenizer"]), rank.share(missing)
+        with rank.progress("Shards", len(mine)) as advance:
+            for piece in mine:
+                self._pieces.write(piece, self._examples(piece, tokenizer), guard)
+                advance(1)
+
+    def _examples(self, piece: int, tokenizer: Tokenizer) -> Iterator[Example]:
+        documents = (text for part, *ends in self.shards[piece] for text in islice(self.corpus.documents(part), *ends))
+        # The tokenizer lets go of the GIL, so reading and writing go on beside it.
+        for number, (run, starts) in enumerate(ahead(tokenizer.encode_documents, _runs(documents), threads=2, depth=2)):
+            gauges.note_activity()
+            yield tokens.to_example(f"{piece:05d}-{number:06d}", run, starts)
+
+    def _finish(self, lease: Lease) -> None:
+        self._pieces.commit(self._pieces.assemble(), lease)
+        say(f"{self.out} holds {self._totals()}.")
+
+    def _totals(self) -> str:
+        manifest = self._pieces.manifest()
+        training, validation = (sum(shard.tokens or 0 for shard in manifest.split(held)) for held in (False, True))
+        return f"{training:,} tokens for training and {validation:,} for validation"
+
+
+def _runs(documents: Iterable[str]) -> Iterator[list[str]]:
+    run, characters = [], 0
+    for document in documents:
+        run.append(document)
+        characters += len(document)
+        if characters >= _CHARACTERS_IN_A_RUN:
+            yield run
+            run, characters = [], 0
+    if run:
+        yield run

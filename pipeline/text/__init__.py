@@ -1,0 +1,1 @@
+"""Documents as users have them, and tokenizers."""

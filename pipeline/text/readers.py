@@ -1,0 +1,177 @@
+"""The documents in one file, or in a range of one. Each reader streams."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import re
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any, Literal
+
+from infra.errors import UserError
+from infra.storage.files import Location
+
+Format = Literal["text", "lines", "jsonl", "parquet", "archive"]
+LONGEST_DOCUMENT_BYTES = 32 * 2**20
+_ROWS_AT_ONCE = 256
+_BLANK_LINES = re.compile(r"\n{3,}")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def _open_zstd(stream: IO[bytes]) -> IO[bytes]:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(stream, "zstd"))
+
+
+COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+}
+
+
+@contextmanager
+def opened(file: Location) -> Iterator[IO[bytes]]:
+    with file.open("rb") as stream:
+        try:
+            yield COMPRESSIONS.get(file.suffix.lower(), lambda plain: plain)(stream)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
+            if getattr(error, "errno", None):  # the storage failed, and not the file
+                raise
+            raise UserError(f"{file} is damaged or cut short ({error}). Copy it again.") from None
+
+
+def whole_file(file: Location) -> Iterator[str]:
+    with opened(file) as stream:
+        yield _decode(stream.read(LONGEST_DOCUMENT_BYTES + 1), lambda: str(file))
+
+
+def lines(file: Location, start: int, stop: int | None, column: str | None) -> Iterator[str]:
+    """The lines that begin within the range of bytes. With a `column`, they are JSON."""
+    with opened(file) as stream:
+        position, number = start, 0
+
+        def place() -> str:
+            return f"{file}, line {_lines_before(file, start) + number}"
+
+        if start:
+            position = stream.seek(start - 1) + len(stream.readline())
+        while (stop is None or position < stop) and (line := stream.readline(LONGEST_DOCUMENT_BYTES + 1)):
+            position, number = position + len(line), number + 1
+            if text := _decode(line, place).strip():
+                yield _field(text, column, place) if column else text
+
+
+def _lines_before(file: Location, offset: int) -> int:
+    """That begin before it. They are counted only for an error."""
+    with file.open("rb") as stream:
+        chunks = (stream.read(min(2**24, offset - 1 - at)) for at in range(0, offset - 1, 2**24))
+        return sum(chunk.count(b"\n") for chunk in chunks) + (offset > 0)
+
+
+def json_line(line: str, place: Callable[[], str]) -> dict:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{place()} is not JSON ({getattr(error, 'msg', error)}). Each line must be one object."
+        ) from None
+    if not isinstance(record, dict):
+        raise UserError(f'{place()} is not a JSON object, such as {{"text": "..."}}.')
+    return record
+
+
+def _field(line: str, column: str, place: Callable[[], str]) -> str:
+    record = json_line(line, place)
+    if column not in record:
+        raise no_column(place(), column, list(record))
+    if not isinstance(text := record[column], str | None):
+        raise UserError(f"{place()}: `{column}` is not text.")
+    if text and _SURROGATE_ESCAPE.search(line):  # half of an emoji, where a scraper cut the text
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text or ""
+
+
+def no_column(place: str, column: str, columns: list[str]) -> UserError:
+    return UserError(f"{place} has no `{column}`, only {', '.join(columns[:20]) or 'nothing'}. Name it with --column.")
+
+
+@contextmanager
+def parquet_file(file: Location) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    with opened(file) as stream:
+        try:
+            yield pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
+        except pyarrow.ArrowInvalid as error:
+            raise UserError(f"{file} is not a whole Parquet file ({error}). Copy it again.") from None
+
+
+def parquet_rows(file: Location, start: int, stop: int, column: str) -> Iterator[str]:
+    """Of a range of row groups."""
+    with parquet_file(file) as table:
+        for batch in table.iter_batches(_ROWS_AT_ONCE, range(start, stop), [column], use_threads=False):
+            for text in batch.column(0).to_pylist():
+                if not isinstance(text, str | None):
+                    raise UserError(f"{file}: `{column}` is not text. Name the column with --column.")
+                if text and len(text) > LONGEST_DOCUMENT_BYTES:
+                    raise _too_long(f"A row of {file}")
+                yield text or ""
+
+
+def archive(file: Location) -> Iterator[str]:
+    """A tar of .txt files, or OpenWebText's tar of .xz files, each of which is itself such a tar."""
+    with opened(file) as stream:
+        yield from _members(stream, str(file), nested=False)
+
+
+def _members(stream: IO[bytes], place: str, nested: bool) -> Iterator[str]:
+    with tarfile.open(fileobj=stream, mode="r|*", tarinfo=_StrictHeader) as tar:
+        while member := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]  # it would remember every one
+            name, where = member.name.rpartition("/")[2].lower(), f"{place}: {member.name}"
+            if not member.isfile() or name.startswith((".", "readme", "license")):
+                continue
+            content = tar.extractfile(member)
+            assert content
+            if name.endswith(".txt"):
+                text = _decode(content.read(LONGEST_DOCUMENT_BYTES + 1), where.__str__)
+                yield _BLANK_LINES.sub("\n\n", text.replace("\r\n", "\n")).strip()  # as OpenWebText's own loader does
+            elif name.endswith((".xz", ".tar", ".tgz", ".tar.gz")) and not nested:
+                yield from _members(content, where, nested=True)
+            else:
+                raise UserError(
+                    f"{where} is not a .txt file, or an archive of them. Unpack {place.split(': ')[0]} first."
+                )
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """tarfile takes an archive that is cut at or inside a header for one that has ended."""
+
+    @classmethod
+    def frombuf(cls, buf: Any, encoding: str, errors: str) -> Any:
+        if len(buf) < tarfile.BLOCKSIZE:
+            raise tarfile.ReadError("it has no end")
+        return super().frombuf(buf, encoding, errors)
+
+
+def _decode(content: bytes, place: Callable[[], str]) -> str:
+    if len(content) > LONGEST_DOCUMENT_BYTES:
+        raise _too_long(place())
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{place()} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _too_long(place: str) -> UserError:
+    return UserError(
+        f"{place} is over {LONGEST_DOCUMENT_BYTES // 2**20} MiB, the limit for one document. "
+        "Split it, or if it is a text file with a document on each line, add --documents line."
+    )

@@ -1,0 +1,68 @@
+"""A DiT on latent shards."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from dit.models.config import DiTConfig
+from dit.objectives.ddpm.chain import Chain
+from dit.objectives.ddpm.loss import DDPMLoss
+from dit.weights.native import Description, Latents
+from infra.errors import UserError
+from infra.launch.rank import Rank
+from infra.storage.files import Location
+from pipeline.manifests import fingerprint
+from pipeline.settings.recipe import Recipe
+from pipeline.settings.stages import TrainSettings
+from pipeline.shards.format import ShardManifest
+from pipeline.shards.reader import ShardReader
+from pipeline.training.batches import LatentBatch, Order, latent_batches
+from pipeline.training.subject import Course, Subject
+
+
+@dataclass(frozen=True)
+class Images(Subject):
+    config: DiTConfig
+
+    @classmethod
+    def read(cls, data: Location, recipe: Recipe) -> Self:
+        shards, wanted = ShardManifest.read(data, "latents"), recipe.encode.size
+        if (size := shards.settings["size"]) != wanted:
+            raise UserError(
+                f"The recipe is for {wanted} px, but {data} was encoded at {size} px. "
+                f"Encode with --size {wanted}, or train with --size {size}."
+            )
+        return cls(data, shards, recipe.model.config(size, len(shards.classes or ())))
+
+    @property
+    def unit(self) -> tuple[str, int]:
+        return "images", 1
+
+    @property
+    def summary(self) -> str:
+        return f"{self.shards.count:,} images of {self.config.classes:,} classes"
+
+    def recorded(self) -> dict[str, Any]:
+        # Of the images and how they were encoded, not of the bytes: purged shards can be remade on other hardware.
+        settings, made_from = self.shards.settings, [(shard.inputs, shard.skipped) for shard in self.shards.shards]
+        identity = fingerprint(settings["source"]["file_names"], settings["vae"], settings["scale"], made_from)
+        return {"data": {"location": str(self.data.resolve()), "images": self.shards.count, "fingerprint": identity}}
+
+    def describe(self, settings: TrainSettings) -> Description:
+        null_label, encoded = self.config.classes, self.shards.settings
+        seen = np.append(ShardReader(self.data, self.shards).labels, [null_label] if settings.label_dropout else [])
+        unseen = tuple(np.setdiff1d(np.arange(null_label + 1), seen).tolist())
+        latents = Latents(vae=encoded["vae"], scale=encoded["scale"], unseen_labels=unseen)
+        return Description(model=self.config, kind="ema", latents=latents)
+
+    def open(self, settings: TrainSettings, rank: Rank) -> Course:
+        reader, shape = ShardReader(self.data, self.shards), self.config.latent_shape
+        order = Order(len(reader), settings.global_batch, settings.seed)
+        objective = DDPMLoss(Chain(device=rank.device), self.config.classes, settings.label_dropout)
+        return Course(
+            reader,
+            batches=lambda steps: latent_batches(reader, order, steps, shape, rank),
+            blank=lambda rows: LatentBatch.blank(rows, shape, rank.device),
+            loss=lambda network, batch: objective(network, batch.draw_latents(), batch.labels, batch.random),
+        )
