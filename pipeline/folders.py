@@ -15,6 +15,23 @@ SETTINGS = "settings.json"
 RECEIPTS = "pieces"
 SAMPLES = "samples"
 """In a run, where the jobs that score it write. They hold leases of their own."""
+RUN_MAY_CHANGE = (
+    "data.location",
+    "ranks",
+    "train.steps",
+    "train.micro_batch",
+    "train.zero",
+    "train.precision",
+    "train.compile",
+    "train.cuda_graphs",
+    "train.log_every",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.snapshot_every",
+    "train.score_every",
+    "train.validate_every",
+    "train.validation_batches",
+)
 _RESULTS = (MANIFEST, f"{RECEIPTS}/[0-9]*.json", f"checkpoints/*/{MANIFEST}")
 
 

@@ -69,6 +69,9 @@ def to_train(
     """It is scored every `score_every` steps, as far as those checkpoints are there or to come, and at the end."""
     train, saved = recipe.train, checkpoints(run)
 
+    if not saved and (earlier := next(home.glob("step-[0-9]*"), None)):
+        raise UserError(f"{earlier} is of an earlier run, as {run} has no checkpoint. Delete or move {home} first.")
+
     def will_exist(step: int) -> bool:
         return step in saved or (step > max(saved, default=0) and train.keeps_snapshot_of(step))
 
@@ -78,6 +81,6 @@ def to_train(
         if not will_exist(evaluation.step):
             raise UserError(
                 f"Step {evaluation.step:,} of {run} is to be sampled, but the run keeps no checkpoint of that step. "
-                "Choose another `sample.step`, or for a new run a `train.snapshot_every` that divides it."
+                "Change `sample.step` or `train.steps`, or for a new run give a `train.snapshot_every` that divides it."
             )
     return Trial(name, recipe, data, run, wanted)

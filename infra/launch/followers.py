@@ -1,6 +1,7 @@
 """Carrying out one job, and handing on each follower as the file that it needs appears."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from infra.launch.launcher import Launcher
 from infra.telemetry.terminal import say
 
 _SECONDS_PER_FILE = 0.25  # the pace of looking, which on S3 is a request for each file
+_RETRY_SECONDS, _LAST_TRIES = 60, 3
 
 
 def carry_out(job: Job, launcher: Launcher, start: Callable[[Job], None]) -> Any:
@@ -23,20 +25,23 @@ def carry_out(job: Job, launcher: Launcher, start: Callable[[Job], None]) -> Any
         return plan.carry_out(launcher)
     ended = threading.Event()
 
-    def look() -> None:
+    def look() -> list[Job]:
+        """Gives those that were due, but could not be started."""
+        refused = []
         for follower in list(awaited):
             try:
                 if follower.needs and follower.needs.is_file():
                     start(follower)
                     awaited.remove(follower)
-            except (Fault, UserError, OSError) as error:  # the job itself must go on; the next look tries again
+            except (Fault, UserError, OSError) as error:  # the job itself must go on, and a later look tries again
                 say(f"Could not start {follower.title}: {error}")
-                ended.wait(60)
-                return
+                refused.append(follower)
+        return refused
 
     def keep_looking() -> None:
-        while awaited and not ended.wait(max(1, _SECONDS_PER_FILE * len(awaited))):
-            look()
+        pause = 0
+        while awaited and not ended.wait(max(1, pause, _SECONDS_PER_FILE * len(awaited))):
+            pause = _RETRY_SECONDS if look() else 0
 
     thread = threading.Thread(target=keep_looking, daemon=True)
     thread.start()
@@ -50,4 +55,10 @@ def carry_out(job: Job, launcher: Launcher, start: Callable[[Job], None]) -> Any
         if succeeded or not stop.is_requested():  # else time is short, and the next start looks again
             with stop.deferred():
                 thread.join()
-                look()
+                refused = look()
+                for _ in range(_LAST_TRIES if succeeded else 0):
+                    if refused:
+                        time.sleep(_RETRY_SECONDS)
+                        refused = look()
+                if refused and succeeded:
+                    raise UserError(f"The work is done, but {refused[0].title} could not be started. Run it again.")

@@ -96,8 +96,8 @@ class Launcher(ABC):
         try:
             return start(partial(self.watch.run, work, self.part[0] if self.part else 0), count)
         finally:
-            if self.watch.exporter and not self.part:
-                self.watch.exporter.withdraw()
+            if self.watch.exporter:
+                self.watch.exporter.withdraw(self.part[0] if self.part else None)
 
     @abstractmethod
     def _start_gang(self, work: Work, count: int) -> Any: ...

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 LauncherName = Literal["local", "slurm", "ray"]
+_MOST_CPUS_BY_DEFAULT = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,9 @@ class Placement:
     stall_seconds: float = 1800
     prometheus_targets: Path | None = None
     prometheus_address: str = "127.0.0.1"
+
+    def cpus_for_a_rank(self, share_of_its_node: int) -> int:
+        return self.cpus_per_rank or max(1, min(_MOST_CPUS_BY_DEFAULT, share_of_its_node))
 
     def copy_code(self, folder: Path) -> None:
         for package in self.packages:

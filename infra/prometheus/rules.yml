@@ -15,6 +15,14 @@ groups:
         annotations:
           summary: "The rank at {{ $labels.instance }} died without withdrawing, and no restart has replaced it."
 
+      - alert: DitGone
+        expr: >-
+          (time() - max by (folder) (max_over_time(timestamp(dit_seconds_left)[1d:15s])))
+          * (min by (folder) (last_over_time(dit_seconds_left[1d])) > bool 600) > 7200
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.folder }} is unfinished and has not run for two hours. It has failed, or is queued."
+
       - alert: DitNonFiniteLoss
         expr: sum by (folder) (increase(dit_skipped_steps_total[15m])) > 0
         labels: {severity: critical}

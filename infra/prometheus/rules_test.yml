@@ -27,6 +27,21 @@ tests:
           - exp_labels: {severity: warning, instance: "bad:1"}
             exp_annotations: {summary: "The rank at bad:1 died without withdrawing, and no restart has replaced it."}
 
+  - name: gone, but not finished or restarted
+    interval: 1m
+    input_series:
+      - {series: 'dit_seconds_left{folder="bad"}', values: 9000-60x10 stale}
+      - {series: 'dit_seconds_left{folder="finished"}', values: 630-60x10 stale}
+      - {series: 'dit_seconds_left{folder="good", instance="a"}', values: 90000-60x10 stale}
+      - {series: 'dit_seconds_left{folder="good", instance="b"}', values: _x60 80000-60x100}
+    alert_rule_test:
+      - {alertname: DitGone, eval_time: 2h}
+      - alertname: DitGone
+        eval_time: 140m
+        exp_alerts:
+          - exp_labels: {severity: warning, folder: bad}
+            exp_annotations: {summary: "bad is unfinished and has not run for two hours. It has failed, or is queued."}
+
   - name: a non-finite step, which clears later
     interval: 1m
     input_series:

@@ -23,7 +23,7 @@ PARTIAL = ".partial-"
 def locate(text: str) -> Location:
     if text.lower().startswith("s3://"):
         return S3Path.parse(text)
-    if "://" in text:
+    if "://" in text or text.lower().startswith("s3:"):
         raise ValueError("it must be a path or start with s3://")
     return Path(text).expanduser()
 

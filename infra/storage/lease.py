@@ -24,6 +24,8 @@ from infra.storage.s3 import S3Path
 PREFIX = ".lease-"
 HEARTBEAT_SECONDS = 2.0
 PATIENCE_SECONDS = 30.0
+_let_go: set[str] = set()
+"""Tokens that this process has given up. Their files stay if the storage was down then."""
 
 
 class InUse(UserError):
@@ -62,6 +64,7 @@ def hold(folder: Location) -> Iterator[Lease]:
         yield lease
     finally:
         released.set()
+        _let_go.add(lease.token)
         if lease.is_held():
             lease.file.unlink()
 
@@ -128,6 +131,8 @@ def _holder(file: Location) -> dict:
 def _known_to_live(holder: dict) -> bool | None:
     """None if only its heartbeat can tell."""
     me = _attempt()
+    if holder.get("token") in _let_go:
+        return False
     if me and holder.get("job") == me["job"] and holder["restarts"] < me["restarts"]:
         return False
     return _start_time(holder["pid"]) == holder["started"] if holder.get("machine") == _machine() else None

@@ -191,6 +191,9 @@ class S3Path:
         if isinstance(error.__context__, exceptions.ClientError):  # a transfer wraps the store's answer
             error = error.__context__
         credentials = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+        if isinstance(error, exceptions.NoCredentialsError) and _patient.is_set():
+            _client.cache_clear()  # an instance's role failed to answer, and this client would never ask again
+            return None
         if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
             return UserError(f"There are no credentials for {self}. {credentials}")
         if isinstance(error, exceptions.ProfileNotFound | exceptions.ParamValidationError | exceptions.SSOError):

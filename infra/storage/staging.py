@@ -30,7 +30,8 @@ class Original(NamedTuple):
 class Staging:
     """Every rank makes one and helps to copy. `copies[i]` is None until file i is on this node."""
 
-    def __init__(self, files: Sequence[Original], scratch: Path) -> None:
+    def __init__(self, files: Sequence[Original], scratch: Path, spared_bytes: int = 0) -> None:
+        self._spared_bytes = spared_bytes
         self._files, self._folder = files, scratch / f"dit-suite-{os.getuid()}"
         self.copies: list[Path | None] = [None] * len(files)
         self._closed = threading.Event()
@@ -42,9 +43,6 @@ class Staging:
 
     def __exit__(self, *failure: object) -> None:
         self._closed.set()
-
-    def wait(self) -> None:
-        self._thread.join()
 
     def discard(self, number: int) -> None:
         """A copy that has gone bad. The next job makes it again."""
@@ -88,7 +86,7 @@ class Staging:
         digest = hashlib.sha256()
         with partial.open("wb") as target:
             disk = shutil.disk_usage(self._folder)
-            if disk.free - file.size < LEFT_FREE_SHARE * disk.total:
+            if disk.free - file.size < LEFT_FREE_SHARE * disk.total + self._spared_bytes:
                 return False
             with file.path.open("rb") as source:
                 while (chunk := source.read(_CHUNK_BYTES)) and not self._closed.is_set():

@@ -48,9 +48,9 @@ class Exporter:
                 say(f"Prometheus will not see this job. {error}")
             yield
 
-    def withdraw(self) -> None:
-        """Remove the files of ranks that were killed."""
-        for file in self.targets.glob(f"{self._name}-*.json"):
+    def withdraw(self, rank: int | None) -> None:
+        """Remove the files of ranks that were killed: of one, or of all."""
+        for file in self.targets.glob(f"{self._name}-{'*' if rank is None else rank}.json"):
             with suppress(OSError):
                 file.unlink()
 

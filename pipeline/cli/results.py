@@ -10,7 +10,7 @@ from infra.telemetry.terminal import say
 from pipeline.cli.base import Command
 from pipeline.cli.flags import POSITIONAL
 from pipeline.results.runs import find_runs
-from pipeline.results.status import read_statuses, status_table
+from pipeline.results.status import not_yet_runs, read_statuses, slurm_queue, status_table
 from pipeline.settings.base import AnyPath
 from pipeline.settings.site import Site
 
@@ -30,7 +30,11 @@ class Status(Looking):
     """Print a JSON list."""
 
     def run(self, site: Site) -> None:
-        statuses = read_statuses(find_runs(self.folder or site.runs))
+        folder, jobs = self.folder or site.runs, slurm_queue()
+        runs = find_runs(folder, required=not not_yet_runs(jobs, [], []))
+        statuses = read_statuses(runs, jobs)
+        if not (self.folder and runs):
+            statuses += not_yet_runs(jobs, runs, statuses)
         print(json.dumps([status._asdict() for status in statuses]) if self.as_json else status_table(statuses))
 
 

@@ -9,12 +9,14 @@ from infra.telemetry.terminal import say
 from pipeline.cli.base import Launched
 from pipeline.cli.flags import POSITIONAL
 from pipeline.folders import SAMPLES
+from pipeline.manifests import MANIFEST
 from pipeline.results.scores import RUN
 from pipeline.settings.base import AnyPath, merge
-from pipeline.settings.recipe import resolve
+from pipeline.settings.recipe import Recipe, resolve
 from pipeline.settings.site import EMBEDDED_SIZE, EMBEDDED_SOURCE, Site, site_file
 from pipeline.settings.stages import (
     EncodeSettings,
+    FidSettings,
     ImageSize,
     ModelSettings,
     SampleSettings,
@@ -23,6 +25,7 @@ from pipeline.settings.stages import (
 from pipeline.settings.text import (
     EMBEDDED_PROSE,
     TEXT_DEFAULTS,
+    GenPPLSettings,
     LangDiTSettings,
     TokenizeSettings,
 )
@@ -103,9 +106,12 @@ class Train(TrainSettings, Launched):
     """The tokenizer that the shards must have. Default: the recipe's `tokenize.tokenizer`."""
     model: ModelSettings = ModelSettings()
     langdit: LangDiTSettings = LangDiTSettings()
+    sample: SampleSettings = SampleSettings()
+    fid: FidSettings = FidSettings()
+    genppl: GenPPLSettings = GenPPLSettings()
 
     def run(self, site: Site) -> None:
-        flags = {"train": self.given(TrainSettings), "model": self.model.given(), "langdit": self.langdit.given()}
+        flags = {"train": self.given(TrainSettings)} | self.given(Recipe)
         for section, shared in (("encode", "size"), ("tokenize", "tokenizer")):
             flags[section] = {shared: getattr(self, shared)} if getattr(self, shared) else {}
         recipe = resolve(site, self.recipe, flags)
@@ -120,6 +126,8 @@ class Train(TrainSettings, Launched):
             if recipe.train.score_every:
                 trial = to_train(name, recipe, [Variant("", recipe)], data, out, out / SAMPLES)
             (train,) = Chains(site).of(trial, submits_last=True)
+            if trial.evaluations and (data / MANIFEST).is_file():
+                trial.check_sampling(train.model)  # type: ignore[attr-defined]
             check_references([trial], [train], thorough=not self.dry_run)
             return train
 

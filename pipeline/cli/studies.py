@@ -118,7 +118,10 @@ class Sweep(Recipe, Launched):
         if source:
             encode, _ = prepare(plan.recipe, source, plan.data)
             trainings = [replace(encode, followers=tuple(trainings))]
-        record_sweep(plan.out, [(member.trial.name, member.folder, member.trial.run) for member in plan.members])
+        record_sweep(
+            plan.out,
+            [(m.trial.name, m.folder, m.trial.run, [e.name for e in m.trial.evaluations]) for m in plan.members],
+        )
         try:
             launch(trainings + others, placement)
         except Exception:

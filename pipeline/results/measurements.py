@@ -22,7 +22,9 @@ class History:
     def read(cls, run: Run) -> Self:
         samples = sample_folders(run.samples_homes)
         scores = (StoredScore(folder, record) for folder in samples for record in scores_in(folder))
-        measurements = sorted((Measurement(run, score) for score in scores), key=Measurement.order)
+        measurements = sorted(
+            (Measurement(run, score) for score in scores if score.is_of(run.folder)), key=Measurement.order
+        )
         return cls(run, [row for row in read_metrics(run.folder) if row["loss"] is not None], samples, measurements)
 
 

@@ -22,7 +22,7 @@ _TEMPLATE = Path(__file__).with_name(REPORT).read_text("utf-8")
 
 def write_report(folder: Location, file: Location) -> None:
     runs = find_runs(folder)
-    statuses = read_statuses(runs, ask_slurm=False)
+    statuses = read_statuses(runs, {})
     started = [run for run, status in zip(runs, statuses, strict=True) if status.steps]
     histories = list(ahead(History.read, started, threads=8, depth=16))
     names, table = [run.name for run in started], as_csv(histories)

@@ -25,6 +25,8 @@ class Run:
     name: str
     folder: Location
     samples_homes: tuple[Location, ...]
+    evaluations: tuple[str, ...] = ()
+    """The folders of samples that its sweep wants."""
 
     @cached_property
     def settings(self) -> dict[str, Any] | None:
@@ -40,17 +42,22 @@ class Run:
         return _CONFIGS.validate_python(self.settings["model"])
 
 
-def record_sweep(out: Location, trials: Sequence[tuple[str, Location, Location]]) -> None:
-    """Each trial's name, its folder in the sweep, and its run."""
+def record_sweep(out: Location, trials: Sequence[tuple[str, Location, Location, Sequence[str]]]) -> None:
+    """Each trial's name, its folder in the sweep, its run, and the names of its evaluations."""
     listed = [
-        {"name": name, "folder": folder.name, "run": None if run == folder / RUN else str(run.resolve())}
-        for name, folder, run in trials
+        {
+            "name": name,
+            "folder": folder.name,
+            "run": None if run == folder / RUN else str(run.resolve()),
+            "evaluations": list(wanted),
+        }
+        for name, folder, run, wanted in trials
     ]
     Stored(kind="sweep", settings={"trials": listed}).to_file(out / SWEEP)
 
 
-def find_runs(folder: Location) -> list[Run]:
-    if not (runs := _search(folder.resolve(), "", _DEPTH)):
+def find_runs(folder: Location, *, required: bool = True) -> list[Run]:
+    if not (runs := _search(folder.resolve(), "", _DEPTH)) and required:
         problem = "holds no run" if folder.exists() else "does not exist"
         raise UserError(f"{folder} {problem}. Give a run, a sweep, or a folder of them.")
     return runs
@@ -65,6 +72,7 @@ def _search(folder: Location, name: str, depth: int) -> list[Run]:
                 f"{name}/{trial['name']}" if name else trial["name"],
                 locate(trial["run"]) if trial["run"] else folder / trial["folder"] / RUN,
                 (folder / trial["folder"] / SAMPLES,),
+                tuple(trial["evaluations"]),
             )
             for trial in trials
         ]

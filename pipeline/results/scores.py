@@ -8,10 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from dit.weights.native import checkpoint_folder
 from infra.errors import Fault, UserError
-from infra.storage.files import Location
+from infra.storage.files import Location, read_json
 from infra.telemetry.gauges import Labelled
 from pipeline.folders import SAMPLES
+from pipeline.manifests import MANIFEST
 
 SCORES = "scores"
 RUN = "run"
@@ -55,6 +57,12 @@ class StoredScore:
     @property
     def step(self) -> int:
         return self.sampling["weights"]["step"] or 0
+
+    def is_of(self, run: Location) -> bool:
+        """False for the samples of an earlier run in that place, as far as the checkpoint is there to tell."""
+        weights, manifest = self.sampling["weights"], read_json(checkpoint_folder(run, self.step) / MANIFEST, {})
+        hashes = {file["name"]: file["sha256"] for file in manifest.get("files", ())}
+        return hashes.get(f"{weights['kind']}.safetensors") in (None, weights["sha256"])
 
     def title(self, key: str) -> str:
         return title(key, self.record["samples"]["count"])

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from dit.weights.native import checkpoints
 from infra.background import ahead
 from infra.errors import Fault, UserError
 from infra.launch.jobs import folder_tag
@@ -15,9 +16,10 @@ from infra.telemetry.metrics import last_metrics
 from infra.telemetry.terminal import duration, table
 from pipeline.manifests import MANIFEST
 from pipeline.results.runs import Run
-from pipeline.results.scores import newest_scores
+from pipeline.results.scores import SCORES, newest_scores
 from pipeline.results.state import read_state
 
+Queue = dict[str, list[queue.Queued]]
 _QUEUE_TIMEOUT_SECONDS = 2
 
 
@@ -33,19 +35,35 @@ class Status(NamedTuple):
     score: dict[str, Any] | None = None
     error: str | None = None
     unit: str = "images"
+    unscored: int = 0
+    """Evaluations that are due and have no score: under way, failed or cancelled."""
+    slurm_job: str | None = None
 
 
-def read_statuses(runs: Sequence[Run], *, ask_slurm: bool = True) -> list[Status]:
-    return list(ahead(partial(_status, _in_queue() if ask_slurm else set()), runs, threads=16, depth=32))
+def read_statuses(runs: Sequence[Run], jobs: Queue) -> list[Status]:
+    in_queue = {tasks[0].id for tasks in jobs.values()} | {tag for name in jobs for tag in name.split(".")[1:2]}
+    return list(ahead(partial(_status, in_queue), runs, threads=16, depth=32))
 
 
-def _in_queue() -> set[str]:
-    """The ids of this user's Slurm jobs, and the tags of the folders that they write."""
+def slurm_queue() -> Queue:
     if shutil.which("squeue"):
         with suppress(Fault):
-            jobs = queue.my_jobs(_QUEUE_TIMEOUT_SECONDS)
-            return {tasks[0].id for tasks in jobs.values()} | {tag for name in jobs for tag in name.split(".")[1:2]}
-    return set()
+            return queue.my_jobs(_QUEUE_TIMEOUT_SECONDS)
+    return {}
+
+
+def not_yet_runs(jobs: Queue, runs: Sequence[Run], statuses: Sequence[Status]) -> list[Status]:
+    """Training jobs that are pending for the first time have no folder to be found by."""
+    tags, known = {folder_tag("train", run.folder) for run in runs}, {status.slurm_job for status in statuses}
+    return [
+        Status(f"{name.partition('.')[0]} (job {task.id})", "queued", slurm_job=task.id)
+        for name, tasks in jobs.items()
+        for task in tasks
+        if name.startswith("train-")
+        and task.state == "PENDING"
+        and task.id not in known
+        and tags.isdisjoint(name.split("."))
+    ]
 
 
 def _status(in_queue: set[str], run: Run) -> Status:
@@ -59,7 +77,7 @@ def _read(in_queue: set[str], run: Run) -> Status:
     is_queued = folder_tag("train", run.folder) in in_queue
     if run.settings is None:
         return Status(run.name, "queued" if is_queued else "not started")
-    row, error = last_metrics(run.folder), None
+    row, error, attempt = last_metrics(run.folder), None, None
     if (run.folder / MANIFEST).is_file():
         state = "queued" if is_queued else "done"
     elif lease.seems_held(run.folder):
@@ -74,17 +92,31 @@ def _read(in_queue: set[str], run: Run) -> Status:
         (
             {"metric": score.title(score.metric), "value": score.value, "step": score.step}
             for score in newest_scores(run.samples_homes)
+            if score.is_of(run.folder)
         ),
         None,
     )
-    left = None if state == "done" else row.get("seconds_left")
+    left = row.get("seconds_left") if state in ("running", "queued") else None
     unit = "tokens" if "objective" in run.settings else "images"
     steps, rate = run.settings["train"]["steps"], row.get(f"{unit}_per_second")
-    return Status(run.name, state, row.get("step", 0), steps, row.get("loss"), rate, left, score, error, unit)
+    step = row.get("step", 0) if state in ("running", "done") else max(checkpoints(run.folder), default=0)
+    job = attempt.slurm_job if attempt else None
+    return Status(
+        run.name, state, step, steps, row.get("loss"), rate, left, score, error, unit, _unscored(run, step), job
+    )
+
+
+def _unscored(run: Run, step: int) -> int:
+    assert run.settings
+    train = run.settings["train"]
+    period = train.get("score_every")
+    own = (f"step-{due:08d}" for due in {*range(period, train["steps"], period), train["steps"]}) if period else ()
+    due = [name for name in run.evaluations or own if int(name.split("-")[1]) <= step]
+    return sum(not any(any((home / name).glob(f"{SCORES}/[!.]*.json")) for home in run.samples_homes) for name in due)
 
 
 def status_table(statuses: Sequence[Status]) -> str:
-    rows = [("run", "state", "step", "loss", "rate", "time left", "last score")]
+    rows = [("run", "state", "step", "loss", "rate", "time left", "last score", "")]
     rows += [
         (
             status.name,
@@ -94,8 +126,9 @@ def status_table(statuses: Sequence[Status]) -> str:
             f"{status.rate:,.1f} {status.unit}/s" if status.rate else "",
             duration(status.seconds_left) if status.seconds_left else "",
             "{metric} {value:.2f} at {step:,}".format(**status.score) if status.score else "",
+            f"{status.unscored} due without a score" if status.unscored else "",
         )
         for status in statuses
     ]
     errors = [(f"{status.name}:", " ".join(status.error.split())) for status in statuses if status.error]
-    return table(rows, "<<>>>><") + (f"\n\n{table(errors, '<<')}" if errors else "")
+    return table(rows, "<<>>>><<") + (f"\n\n{table(errors, '<<')}" if errors else "")

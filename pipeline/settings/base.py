@@ -19,7 +19,13 @@ from infra.errors import UserError
 from infra.storage.files import Location, locate
 
 Model = TypeVar("Model", bound=BaseModel)
-_OTHER_TOOLS_NAMES = {"batch_size": "global_batch", "lr": "learning_rate", "epochs": "steps", "image_size": "size"}
+_OTHER_TOOLS_NAMES = {
+    "time": "time_limit",
+    "batch_size": "global_batch",
+    "lr": "learning_rate",
+    "epochs": "steps",
+    "image_size": "size",
+}
 
 
 class Settings(BaseModel):
@@ -79,11 +85,15 @@ def _explain(schema: type[BaseModel], error: Mapping[str, Any]) -> str:
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if error["type"] == "extra_forbidden":
         nearest = _nearest(name, _names(schema))
-        return f"there is no setting `{name}`. " + (f"Did you mean `{nearest}`?" if nearest else "--help lists them.")
+        return f"there is no setting `{name}`. " + (
+            f"Did you mean `{nearest}`?" if nearest else "docs/settings.md or --help lists them."
+        )
     if error["type"] == "invalid_key":
         return f"`{name}` is not a setting's name. Inside braces a comma ends a value, so write 400_000, not 400,000."
     if error["type"] == "model_type":
         reason = "it should be a section of `name: value` lines"
+    if error["type"] == "dict_type":
+        reason = "it should be `{key: value}`"
     if error["type"] == "missing":
         return f"`{name}` is missing."
     return f"`{name}` is {error['input']!r}, but {reason}." if name else f"{reason}."

@@ -11,7 +11,7 @@ from infra.launch.placement import LauncherName
 from infra.launch.slurm.queue import seconds
 from infra.storage.files import Location
 from pipeline.settings.base import AnyPath, LocalPath, Settings, validate
-from pipeline.settings.stages import EncodeSettings, SampleSettings, TrainSettings
+from pipeline.settings.stages import EncodeSettings, FidSettings, SampleSettings, TrainSettings
 from pipeline.settings.text import EMBEDDED_PROSE, GenPPLSettings, TokenizeSettings
 from pipeline.settings.yaml_file import read_yaml
 
@@ -27,7 +27,7 @@ class SlurmSettings(Settings, coerce_numbers_to_str=True):
     qos: str | None = None
     time_limit: str | None = None
     """As sbatch's --time. A job that needs longer is requeued. Default: a day, or the partition's limit if lower."""
-    options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], StrictBool | str] = {}  # noqa: RUF012
+    options: dict[Annotated[str, Field(pattern=r"^(--)?[a-z][a-z_-]*$")], StrictBool | str] = {}  # noqa: RUF012
     """Other options of sbatch, by name, such as {constraint: h100, exclusive: true}."""
     logs: LocalPath | None = None
     """For logs and frozen code, on every node. Default: slurm/ in the runs folder, or here if that is on S3."""
@@ -43,7 +43,7 @@ class SlurmSettings(Settings, coerce_numbers_to_str=True):
 
     def for_sbatch(self) -> dict[str, str | bool]:
         named = {"partition": self.partition, "account": self.account, "qos": self.qos, "time": self.time_limit}
-        return {name.replace("_", "-"): value for name, value in (named | self.options).items() if value}
+        return {name.lstrip("-").replace("_", "-"): value for name, value in (named | self.options).items() if value}
 
 
 class PrometheusSettings(Settings):
@@ -85,6 +85,7 @@ class Site(Settings):
     tokenize: TokenizeSettings = TokenizeSettings()
     train: TrainSettings = TrainSettings()
     sample: SampleSettings = SampleSettings()
+    fid: FidSettings = FidSettings()
     genppl: GenPPLSettings = GenPPLSettings()
 
     def latents_folder(self, source: Location | None, size: int) -> Location:

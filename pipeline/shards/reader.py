@@ -51,9 +51,9 @@ class ShardReader:
         return self._index["size"]
 
     @contextmanager
-    def staged_in(self, scratch: Path) -> Iterator[Staging]:
+    def staged_in(self, scratch: Path, spared_bytes: int = 0) -> Iterator[Staging]:
         """From the moment that a shard's copy is on this node, it is read there."""
-        with Staging(self._shards, scratch) as staging:
+        with Staging(self._shards, scratch, spared_bytes) as staging:
             self._staging, self._copies = staging, staging.copies
             gauges.show(staged_share=lambda: 1 - staging.copies.count(None) / len(staging.copies))
             yield staging

@@ -64,7 +64,7 @@ class Score(Scoring):
 
         def compute() -> dict[str, Any]:
             samples.check(samples.count)
-            compare = partial(_compare, network, self.settings.batch, samples, reference, count, use_stored)
+            compare = partial(_compare, self.settings, samples, reference, count, use_stored)
             return network.name_scores(launcher.apart(compare, 1)[0]) | {
                 "features": {"name": network.name, "sha256": network.sha256},
                 "samples": _describe(samples, samples.count) | {"settings": samples.settings},
@@ -97,15 +97,15 @@ def uses_stored_statistics(reference: ImageSet, network: Network) -> bool:
 
 
 def _compare(
-    network: Network,
-    batch: int | None,
+    settings: FidSettings,
     samples: ImageSet,
     reference: ImageSet,
     count: int,
     use_stored: bool,
     rank: Rank,
 ) -> dict[str, float]:
-    extractor, device = Extractor(network, batch, rank.device), rank.device
+    device = rank.device
+    extractor = Extractor(Network.fetch(settings), settings.batch, device)  # this node may have a cache of its own
     real = extractor.of_reference(reference, count) if count >= 2 else None
     generated = extractor.of_samples(samples)
     gaussians = (real.gaussians if real else {}) | (reference.statistics if use_stored else {})

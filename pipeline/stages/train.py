@@ -18,7 +18,7 @@ from infra.storage.files import Location
 from infra.telemetry.metrics import METRICS
 from infra.telemetry.terminal import say
 from pipeline.costs import Config, checkpoint_bytes, snapshot_bytes
-from pipeline.folders import Output
+from pipeline.folders import RUN_MAY_CHANGE, Output
 from pipeline.manifests import MANIFEST, FileRecord, Manifest, verify
 from pipeline.results.state import attempt
 from pipeline.settings.recipe import Recipe
@@ -30,23 +30,6 @@ from pipeline.training.loop import Trainer
 from pipeline.training.subject import Subject
 from pipeline.training.text import Text
 
-_MAY_CHANGE = (
-    "data.location",
-    "ranks",
-    "train.steps",
-    "train.micro_batch",
-    "train.zero",
-    "train.precision",
-    "train.compile",
-    "train.cuda_graphs",
-    "train.log_every",
-    "train.checkpoint_every",
-    "train.keep_checkpoints",
-    "train.snapshot_every",
-    "train.score_every",
-    "train.validate_every",
-    "train.validation_batches",
-)
 _BYTES_PER_LOGIT = 16
 
 
@@ -58,6 +41,10 @@ class Train(Job):
     data: Location
     recipe: Recipe
     scratch: Path | None
+
+    @property
+    def model(self) -> Config:
+        return self._subject().config
 
     def progress(self) -> int:
         return checkpoints.newest_step(self.out)
@@ -86,7 +73,7 @@ class Train(Job):
 
     def _output(self, subject: Subject, settings: TrainSettings, ranks: int) -> Output:
         recorded = {"model": subject.config.model_dump(mode="json"), "train": settings.model_dump(mode="json")}
-        return Output(self.out, "run", recorded | subject.recorded() | {"ranks": ranks}, _MAY_CHANGE)
+        return Output(self.out, "run", recorded | subject.recorded() | {"ranks": ranks}, RUN_MAY_CHANGE)
 
     def _train(
         self, output: Output, subject: Subject, settings: TrainSettings, execution: Execution, launcher: Launcher

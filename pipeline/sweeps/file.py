@@ -15,6 +15,7 @@ from pipeline.settings.recipe import Recipe, RecipeFile
 
 MOST_CHANGES = 1000
 _LONGEST_FOLDER_NAME = 100
+_SCORING = ("fid.", "genppl.")
 
 
 class SweepFile(RecipeFile):
@@ -41,7 +42,7 @@ class Change(NamedTuple):
     layer: dict[str, Any]
 
 
-def changes(given: Any, key: str, sections: tuple[str, ...], file: Path) -> list[Change]:
+def changes(given: Any, key: str, sections: tuple[str, ...], file: Path, flags: dict[str, Any]) -> list[Change]:
     """With nothing given there is one change, which changes nothing."""
     origin = f"{file}, `{key}`"
     if isinstance(given, dict):
@@ -59,19 +60,19 @@ def changes(given: Any, key: str, sections: tuple[str, ...], file: Path) -> list
             f"{origin}: it should be a grid of `setting: [values]`, or a list of up to {MOST_CHANGES:,} "
             "entries such as `- {setting: value}`."
         )
-    return [_change(entry, sections, origin) for entry in entries]
+    return [_change(entry, sections, origin, flatten(flags)) for entry in entries]
 
 
-def _change(entry: dict[str, Any], sections: tuple[str, ...], origin: str) -> Change:
+def _change(entry: dict[str, Any], sections: tuple[str, ...], origin: str, flags: dict[str, Any]) -> Change:
     name = entry.pop("name", None)
     layer = validate(Recipe, merge(*(_nested(setting, value) for setting, value in entry.items())), origin).given()
     if foreign := [setting for setting in entry if setting.partition(".")[0] not in sections]:
         raise UserError(f"{origin}: `{foreign[0]}` cannot vary here. Only {', '.join(sections)} settings can.")
-    words = [
-        value if isinstance(value, str) else f"{setting.rpartition('.')[2]}={value}"
-        for setting, value in entry.items()
-        if setting != "sample.step" and not setting.startswith(("fid.", "genppl."))  # those do not make other samples
-    ]
+    # These others do not make other weights or samples.
+    naming = {key: value for key, value in entry.items() if key != "sample.step" and not key.startswith(_SCORING)}
+    if name is None and (overridden := naming.keys() & flags.keys()):
+        raise UserError(f"{origin}: `{min(overridden)}` varies here, so a flag cannot set it for all. Edit the file.")
+    words = [value if isinstance(value, str) else f"{key.rpartition('.')[2]}={value}" for key, value in naming.items()]
     return Change(" ".join(words) if name is None else str(name), layer)
 
 

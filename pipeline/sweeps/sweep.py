@@ -10,7 +10,7 @@ from dit.models.config import DiTConfig
 from dit.weights.native import checkpoints
 from infra.background import ahead
 from infra.errors import UserError
-from infra.storage.files import Location, locate
+from infra.storage.files import Location, locate, read_json
 from pipeline import costs
 from pipeline.folders import SAMPLES
 from pipeline.manifests import MANIFEST
@@ -54,12 +54,12 @@ class Sweep:
     def read(cls, path: Path, site: Site, flags: dict[str, Any], out: Location | None, data: Location | None) -> Self:
         file = validate(SweepFile, read_yaml(path), str(path))
         base = [*recipe_layers(file.base, path.parent), file.given(Recipe)]
-        to_run = changes(file.trials, "trials", _TRIAL_SECTIONS, path) if file.trials or not file.runs else []
+        to_run = changes(file.trials, "trials", _TRIAL_SECTIONS, path, flags) if file.trials or not file.runs else []
         # Trials share their shards, so the first one's settings for those are all's.
         recipe = combine(site, [*base, *(change.layer for change in to_run[:1]), flags])
         out = out or file.out or site.runs / path.stem
         data = data or file.data or (out / recipe.shards_name if recipe.source else recipe.site_shards(site, None))
-        ways = changes(file.evaluations, "evaluations", ("sample", "fid", "genppl"), path)
+        ways = changes(file.evaluations, "evaluations", ("sample", "fid", "genppl"), path, flags)
         longest = max((combine(site, [*base, change.layer, flags]).train.steps for change in to_run), default=0)
 
         def variants(*layers: dict[str, Any]) -> list[Variant]:
@@ -118,13 +118,20 @@ def _existing(run: Run, name: str, folder: Location, variants: Callable[..., lis
     """A run without the checkpoint fails in its own jobs, so that it does not hold up the others."""
     if run.settings is None:
         raise UserError(f"{run.folder} has not started training, so there is nothing to evaluate yet.")
-    model, newest = run.model, max(checkpoints(run.folder), default=run.settings["train"]["steps"])
+    model, newest = run.model, _lasting_step(run.folder) or run.settings["train"]["steps"]
     if isinstance(model, DiTConfig):
         ways = variants({"encode": {"size": model.image_size}})
     else:
         ways = variants({"langdit": {"formulation": model.formulation}})
     data, wanted = locate(run.settings["data"]["location"]), evaluations(ways, [newest], folder / SAMPLES)
     return Member(Trial(name, ways[0].recipe, data, run.folder, wanted, trains=False), folder, model)
+
+
+def _lasting_step(run: Location) -> int | None:
+    """The newest snapshot, if there is one. A live run would prune any other checkpoint before its jobs had started."""
+    saved = checkpoints(run)
+    snapshots = (step for step in reversed(saved) if read_json(saved[step] / MANIFEST, {}).get("snapshot"))
+    return next(snapshots, max(saved, default=None))
 
 
 def _check_folders(members: list[Member], path: Path) -> None:

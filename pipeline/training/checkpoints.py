@@ -15,6 +15,7 @@ from torch import Tensor
 from dit.weights.native import METADATA_KEY, Description, checkpoint_folder, checkpoints
 from infra.engine.zero import PARTS, State
 from infra.errors import Fault, UserError
+from infra.launch.jobs import folder_tag
 from infra.launch.rank import Rank
 from infra.storage.files import Location, atomic, remove_tree
 from infra.storage.lease import Lease
@@ -116,15 +117,16 @@ def _remedy(folder: Location) -> str:
     return f"Restore it, or delete {folder} to resume from the one before."
 
 
-def load(run: Location, step: int, rank: Rank, lease: Lease) -> State:
+def load(run: Location, step: int, rank: Rank) -> State:
     """A collective. From S3, one rank of each node downloads it for the others."""
     folder = checkpoint_folder(run, step)
     manifest = read_manifest(folder)
     if isinstance(folder, Path):
         return _read(folder, manifest)
-    copy = Path(tempfile.gettempdir(), f"dit-{lease.token}-{rank.index - rank.local_index}")
+    copy = Path(tempfile.gettempdir(), f"dit-{folder_tag('resume', run)}-{rank.index - rank.local_index}")
     try:
         if rank.local_index == 0:
+            remove_tree(copy)  # what a killed attempt left
             copy.mkdir(mode=0o700)
             for file in manifest.files:
                 (folder / file.name).download(copy / file.name)

@@ -26,6 +26,7 @@ from infra.storage.lease import Lease
 from infra.telemetry import gauges
 from infra.telemetry.metrics import MetricsLog
 from infra.telemetry.terminal import say
+from pipeline.costs import checkpoint_bytes
 from pipeline.results.scores import ScoreGauges
 from pipeline.settings.stages import TrainSettings
 from pipeline.training import checkpoints
@@ -54,7 +55,9 @@ class Trainer:
         steps, meters = range(self.first_step, settings.steps), Meters(rank.device)
         with ExitStack() as stack:
             if self.scratch:
-                stack.enter_context(course.reader.staged_in(self.scratch))
+                # A checkpoint on its way to or from S3 may need the same disk.
+                spared = 0 if isinstance(self.run, Path) else checkpoint_bytes(self.subject.config)
+                stack.enter_context(course.reader.staged_in(self.scratch, spared))
             stack.enter_context(stop.deferred())
             stack.enter_context(rank.gang())
             log = stack.enter_context(closing(self._open_log())) if rank.is_leader else None
@@ -94,7 +97,7 @@ class Trainer:
 
     def _start_engine(self, course: Course, rank: Rank, meters: Meters) -> Engine:
         settings = self.settings
-        state = checkpoints.load(self.run, self.first_step, rank, self.lease) if self.first_step else None
+        state = checkpoints.load(self.run, self.first_step, rank) if self.first_step else None
         torch.manual_seed(derive_seed("weights", settings.seed))
         model = build(self.subject.config, dict(state.parts["raw"]) if state else None)
         self.subject.prepare(model, fresh=not state, compile=self.execution.compile)

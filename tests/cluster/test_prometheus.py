@@ -44,7 +44,8 @@ def test_every_query_of_the_dashboard_and_the_rules_has_data_from_a_live_run(
         for rule in yaml.safe_load((FILES / "rules.yml").read_text())["groups"][0]["rules"]:
             expressions.append(re.fullmatch(r"(.*) [<>] [\d.]+", rule["expr"], re.DOTALL)[1])  # without its threshold
         for expression in expressions:
-            assert query(expression), expression
+            print(expression)
+            eventually(lambda expression=expression: query(expression), seconds=30)
         stored = json.loads(next(Path("out").glob("samples/*/scores/*.json")).read_text())["fd_dinov2_small"]
         assert float(query('dit_score{metric="fd_dinov2_small"}')[0]["value"][1]) == stored
         assert {each["metric"]["rank"] for each in query("dit_forward_seconds")} == {"0", "1"}

@@ -84,6 +84,12 @@ def test_what_the_cluster_can_never_meet_fails_at_once(command, recipe, latents)
     assert "needs 8 ranks, each with 1 CPUs, but the Ray cluster has room for 4" in refused.log.read_text()
 
 
+def test_a_head_that_has_gone_is_an_error_and_not_a_wait(command, recipe, latents, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
+    refused = command("train", recipe, data=latents, out="run", launcher="ray")
+    assert (refused.wait(), "No Ray head answers" in refused.log.read_text()) == (2, True)
+
+
 def test_a_working_dir_is_never_written_to(recipe, latents, tmp_path):
     Path("upload").mkdir()
     sweep = write_sweep(recipe, latents).rename("upload/sweep.yaml")

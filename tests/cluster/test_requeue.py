@@ -16,8 +16,20 @@ from tests.cluster.support import (
     submitted,
     training,
 )
-from tests.support import TINY_RECIPE, assert_same_state, command_line, flip_byte, read_json
+from tests.support import TINY_RECIPE, assert_same_state, command_line, flip_byte, read_json, write_sweep
 
+BROKEN_ON_THE_FIRST_NODE = """
+def _check(self, step, check=Monitor.check):
+    import os, pathlib
+    node, bad = os.environ["SLURMD_NODENAME"], pathlib.Path("bad-node")
+    if not bad.exists():
+        bad.write_text(node)
+    if bad.read_text() == node:
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+    check(self, step)
+
+Monitor.check = _check
+"""
 LONG = {"steps": 600, "checkpoint_every": 600}
 
 
@@ -69,19 +81,27 @@ def test_a_hung_rank_and_slurms_own_timeout_requeue_a_submitted_job(
     (job,) = submitted(waiting.log.read_text())
     output_of("scontrol", "update", f"JobId={job}", "EndTime=now+1")  # behind the job's back
     training("run", 2, restarts=2)
+    output_of("scancel", "--batch", "--signal=TERM", job)
+    training("run", 2, restarts=3)
     Path("slow").unlink()
     assert waiting.wait() == 0
     assert "DUE TO TIME LIMIT" in waiting.log.read_text()
     assert_undisturbed("run", on_two_ranks)
 
 
-def test_every_kind_of_preemption_saves_and_requeues(site, command, dit, recipe, latents, checkout):
+def test_every_kind_of_preemption_saves_and_requeues(site, command, dit, recipe, latents, trained, checkout):
     kinds, flags = ("requeued", "evicted", "warned"), {"data": latents, "steps": 600, "checkpoint_every": 600}
     waiting = {}
     for kind in kinds:
         site(launcher="slurm", slurm={"partition": kind}, cpus_per_rank=2)
         waiting[kind] = command("train", recipe, out=kind, **flags)
         training(kind, 1)
+    site(launcher="slurm", slurm={"partition": "evicted"}, cpus_per_rank=1, ranks_per_node=2)
+    sampling = {"count": 40, "steps": 1000, "shard_size": 4}
+    sweep = command(
+        "sweep", write_sweep(recipe, latents, runs=str(trained), sample=sampling), **{"fid.reference_count": 4}
+    )
+    eventually(lambda: list(Path("runs/sweep").glob("*/samples/*/pieces")))
     output_of("sbatch", "--partition=urgent", "--cpus-per-task=8", "--output=/dev/null", "--wrap=true")
     for kind in kinds:
         eventually(lambda kind=kind: checkpoints(Path(kind)))
@@ -91,6 +111,8 @@ def test_every_kind_of_preemption_saves_and_requeues(site, command, dit, recipe,
         assert waiting[kind].wait() == 0
         assert read_json(f"{kind}/state.json")["restarts"] >= 1
         assert_same_state(kind, "undisturbed", 600)
+    assert sweep.wait() == 0  # so the score outlived the eviction of the array before it
+    assert "starts again" in sweep.log.read_text()
 
 
 def test_a_cancelled_job_saves_stays_cancelled_and_takes_its_dependants(
@@ -125,3 +147,15 @@ def test_faults_that_make_no_progress_end_the_requeues(site, dit, recipe, latent
     assert "not been finite" in log.splitlines()[-1]
     assert described(*submitted(log))["Restarts"] == "1"
     assert dit.json("status", "run")[0]["state"] == "failed"
+
+
+def test_a_node_whose_gpu_fails_is_avoided(site, recipe, latents, checkout, trained, command):
+    with (checkout / "pipeline/training/monitor.py").open("a") as monitor:
+        monitor.write(BROKEN_ON_THE_FIRST_NODE)
+    Path("slow").unlink()
+    site(launcher="slurm", ranks_per_node=1)
+    waiting = command("train", recipe, data=latents, out="run")
+    assert waiting.wait() == 0
+    job = described(*submitted(waiting.log.read_text()))
+    assert (job["Restarts"], job["ExcNodeList"]) == ("1", Path("bad-node").read_text())
+    assert_same_state("run", trained, 20)

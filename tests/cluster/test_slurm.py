@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from infra.storage import lease
+from infra.storage.files import remove_tree
+from pipeline.sources.source import DATA
 from tests.cluster.services import ROOT, output_of
 from tests.cluster.support import SMALL_EVALUATION, described, eventually, final_state, submitted
-from tests.support import assert_same_state, command_line, read_json, write_sweep
+from tests.support import TINY_TEXT_RECIPE, assert_same_state, command_line, read_json, write_sweep
 
 
 @pytest.mark.parametrize(
@@ -39,6 +42,11 @@ def test_a_second_submission_joins_the_first_or_is_refused(site, dit, recipe, la
     assert asked.items() <= described(job).items()
     assert f"Job {job} is already queued" in dit.ok("train", recipe, **flags).err
     assert f"scancel {job}" in dit.refuses("train", recipe, seed=1, **flags)
+    held = output_of("sbatch", "--parsable", "--hold", ROOT / "jobs/train_xl2.sh")
+    queued = {each["slurm_job"] for each in dit.json("status") if each["state"] == "queued"}
+    assert {job, held} <= queued
+    with lease.hold(Path("busy")):
+        assert "in use by a running job" in dit.refuses("train", recipe, **flags | {"out": "busy"})
 
 
 def test_a_recipe_is_a_chain_that_outlives_its_command(site, command, dit, recipe, source, tiny_vae, trained):
@@ -83,3 +91,23 @@ def test_a_sweep_goes_on_past_a_failed_trial_and_then_does_only_what_is_missing(
     content = yaml.safe_load(sweep.read_text())
     sweep.write_text(yaml.safe_dump(content | {"trials": content["trials"][:1]}))
     assert not submitted(dit.ok("sweep", sweep).err)
+
+
+def test_text_goes_through_slurm_and_s3(site, dit, bucket):
+    site(launcher="slurm", nodes=2, ranks_per_node=1, scratch="node", data=f"{bucket}/data", runs=f"{bucket}/runs")
+    (bucket / "prose.jsonl.xz").write_bytes((DATA / "prose.jsonl.xz").read_bytes())
+    Path("site.yaml").write_text(f"{Path('site.yaml').read_text()}openwebtext: {bucket}/prose.jsonl.xz\n")
+    output_of("make", "-C", ROOT, "tokenize", "ARGS=--tokenizer embedded:prose-bpe --launcher local")
+    small = {f"langdit.{name}": value for name, value in TINY_TEXT_RECIPE["langdit"].items()}
+    small |= {"langdit.vocabulary": 2048, "sample.count": 4, "sample.steps": 2, "genppl.scorer": "distilgpt2"}
+    words = command_line(**small, steps=4, global_batch=4, score_every=4, tokenizer="embedded:prose-bpe")
+    assert final_state(output_of("sbatch", "--parsable", ROOT / "jobs/train_langdit.sh", *words)) == "COMPLETED"
+    eventually(lambda: dit.json("status")[0]["score"])
+    run, data = bucket / "runs/langdit-owt/run", bucket / "data/openwebtext-prose-bpe"
+    job = output_of("sbatch", "--parsable", "--nodes=2", f"--wrap=exec dit nll {run} {data} --steps 2 --count 5 --json")
+    assert final_state(job) == "COMPLETED"
+    two_nodes = json.loads(Path(f"slurm-{job}.out").read_text().splitlines()[-1])
+    remove_tree(run / "scores")
+    assert dit.json("nll", run, data, steps=2, count=5, launcher="local")["nll"] == pytest.approx(
+        two_nodes["nll"], rel=1e-4
+    )

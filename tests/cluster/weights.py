@@ -3,7 +3,9 @@
 from huggingface_hub.constants import HF_HOME
 
 from dit.metrics import dinov2
+from pipeline.stages.genppl import fetch_scorer
 
 if __name__ == "__main__":
     dinov2.fetch_weights(dinov2.MODELS["dinov2-small"][0])
+    fetch_scorer("distilbert/distilgpt2")
     print(HF_HOME)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from infra.errors import Fault, UserError
+from infra.launch import followers
 from infra.launch.driver import Pool, drive
 from infra.launch.jobs import Job, Plan, unfinished
 from infra.launch.placement import Placement
@@ -105,3 +106,27 @@ def test_slurms_durations():
     forms = {"90": 5400, "1:30": 90, "1:30:05": 5405, "2-3": 183_600, "2-3:04": 183_840, "2-03:04:05": 183_845}
     assert {text: seconds(text) for text in forms} == forms
     assert seconds("UNLIMITED") is seconds("2 days") is None
+
+
+def test_a_follower_that_cannot_be_started_blocks_no_other_and_fails_the_job_in_the_end(monkeypatch):
+    monkeypatch.setattr(followers, "_RETRY_SECONDS", 0)
+    Path("checkpoint").touch()
+    started = []
+
+    def start(follower):
+        if follower.out.name == "refused":
+            raise UserError("too many jobs")
+        started.append(follower.out.name)
+
+    job = Gang(
+        out=Path("run"), followers=tuple(Piece(out=Path(name), needs=Path("checkpoint")) for name in ("refused", "b"))
+    )
+    with pytest.raises(UserError, match="piece refused could not be started"):
+        followers.carry_out(job, SimpleNamespace(machines=None), start)
+    assert started == ["b"]
+
+
+def test_ray_never_gives_a_gpu_task_a_used_process():
+    from infra.launch.ray.cluster import as_task
+
+    assert [as_task({"CPU": 1, "GPU": gpus})._max_calls for gpus in (0, 1)] == [0, 1]

@@ -324,6 +324,7 @@ def test_text_gradients_in_bf16_compiled_or_not_are_near_plain_float32_and_need_
             torch.compiler.reset()
             model.compile_head = compile
             engine = Engine(model, loss, batch.split(8)[0], adamw, Execution(2, BF16, 8, 2, compile), rank)
+            engine.step(batch.split(8), 0.0)  # this one compiles the update
             with pytest.MonkeyPatch.context() as patch:
                 for method in ("item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__"):
                     patch.setattr(torch.Tensor, method, lambda *_, name=method: pytest.fail(f"{name} was called"))

@@ -26,7 +26,7 @@ def test_a_live_holder_is_respected_here_and_from_another_host(tmp_path, monkeyp
 def test_a_reused_process_id_is_not_the_holder(tmp_path):
     with lease.hold(tmp_path) as held:
         holder = json.loads(held.file.read_text())
-    held.file.write_text(json.dumps(holder | {"started": holder["started"] - 5}))
+    held.file.write_text(json.dumps(holder | {"token": "other", "started": holder["started"] - 5}))
     with lease.hold(tmp_path) as successor:
         assert successor.is_held()
 
@@ -66,3 +66,11 @@ def test_a_requeued_job_does_not_wait_for_its_earlier_attempt_on_another_host(tm
         monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
         with lease.hold(tmp_path):
             assert not earlier.is_held()
+
+
+def test_a_process_takes_over_the_lease_that_it_could_not_remove(tmp_path):
+    with lease.hold(tmp_path) as held:
+        content = held.file.read_bytes()
+    held.file.write_bytes(content)
+    with lease.hold(tmp_path) as again:
+        assert again.is_held()

@@ -75,7 +75,8 @@ def test_status_tells_every_state_apart(dit, trained):
     for name in ("failed", "live", "sweep/stopped", "torn"):
         write_run(f"runs/{name}", steps=200_000)
     record_sweep(
-        Path("runs/sweep"), [(n, Path("runs/sweep", n), Path("runs/sweep", n, "run")) for n in ("stopped", "new")]
+        Path("runs/sweep"),
+        [(n, Path("runs/sweep", n), Path("runs/sweep", n, "run"), ["step-00400000"]) for n in ("stopped", "new")],
     )
     write_json(Path("runs/failed/run/state.json"), {"error": "The disk is full."})
     write_json(Path("runs/editor/settings.json"), ["not ours"])
@@ -143,10 +144,10 @@ def test_a_figure_never_mixes_protocols():
 def test_names_stay_text_and_the_page_needs_nothing_else(dit):
     names = ["<script>alert(1)</script>", "=1+1", r"_$\frac{$ 猫", 'a,"b"\x1b[2J']
     trials = [
-        (name, Path("sweep", str(number)), Path("sweep", str(number), "run")) for number, name in enumerate(names)
+        (name, Path("sweep", str(number)), Path("sweep", str(number), "run"), []) for number, name in enumerate(names)
     ]
     record_sweep(Path("sweep"), trials)
-    for _, folder, _ in trials:
+    for _, folder, *_ in trials:
         write_run(folder, steps=5000)
     shutil.copytree(FIXTURES / "format-1/samples", "sweep/0/samples")
     dit.ok("report", "sweep", out="page.html")

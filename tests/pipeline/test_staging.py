@@ -32,7 +32,7 @@ def staged(files, ranks=1):
     with ExitStack() as stack:
         stagings = [stack.enter_context(Staging(files, Path("scratch"))) for _ in range(ranks)]
         for staging in stagings:
-            staging.wait()
+            staging._thread.join()
     return [staging.copies for staging in stagings]
 
 
@@ -61,7 +61,7 @@ def test_reads_move_to_the_copies_and_back_if_those_go_bad(latents):
     expected = list(reader.payloads(everything))
     reader = ShardReader(Path("data"), ShardManifest.read(latents, "latents"))
     with reader.staged_in(Path("scratch")) as staging:
-        staging.wait()
+        staging._thread.join()
         Path("data/shard-00000.tar").unlink()
         flip_byte(staging.copies[1], 1800)
         staging.copies[2].unlink()

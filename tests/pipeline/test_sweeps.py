@@ -33,12 +33,22 @@ def test_trials_equal_single_runs_a_failure_stops_no_other_and_a_repeat_does_onl
     assert "fd_dinov2_small" in Path("runs/sweep/report.csv").read_text()
 
     scores[0].unlink()
+    assert dit.json("status")[0]["unscored"] == 1
     sweep = write_sweep(recipe, latents, trials=trials[:1], fid={"features": "dinov2-small", "reference_count": 4})
     written = {file: file.stat().st_mtime_ns for file in Path("runs/sweep/plain").rglob("*.*") if file.is_file()}
     dit.ok("sweep", sweep)
     assert scores[0].exists()
     assert written == {file: file.stat().st_mtime_ns for file in written}
-    assert "count is 4 there and 6 here" in dit.refuses("sweep", sweep, **{"sample.count": 6})
+    assert dit.ok("sweep", sweep, dry_run=True).out.count("  done\n") == 3
+    for dry in ({}, {"dry_run": True}):
+        assert "count is 4 there and 6 here" in dit.refuses("sweep", sweep, **{"sample.count": 6}, **dry)
+        assert "seed is 0 there and 1 here" in dit.refuses("sweep", sweep, **{"train.seed": 1}, **dry)
+
+    shutil.rmtree("runs/sweep/plain/run")
+    assert "is of an earlier run" in dit.refuses("sweep", sweep)
+    dit.ok("train", recipe, data=latents, out="runs/sweep/plain/run", seed=1)
+    dit.ok("report", "runs/sweep")
+    assert (dit.json("status")[0]["score"], "fd_" in Path("runs/sweep/report.csv").read_text()) == (None, False)
 
 
 def test_existing_runs_are_evaluated_without_training_and_scorings_share_samples(dit, recipe, latents, trained):
@@ -52,9 +62,8 @@ def test_existing_runs_are_evaluated_without_training_and_scorings_share_samples
 
 
 def test_a_single_run_scores_itself_against_what_it_was_trained_on(dit, recipe, latents, source, trained):
-    evaluation = "sample: {count: 2, steps: 2}\nfid: {features: dinov2-small, reference_count: 2}"
-    Path("recipe.yaml").write_text(f"base: {recipe}\n{evaluation}")
-    dit.ok("train", "recipe.yaml", data=latents, out="mine", score_every=20)
+    evaluation = {"sample.count": 2, "sample.steps": 2, "fid.features": "dinov2-small", "fid.reference_count": 2}
+    dit.ok("train", recipe, data=latents, out="mine", score_every=20, **evaluation)
     assert read_json(*Path("mine/samples").glob("*/scores/*"))["reference"]["location"] == str(source)
     assert_same_state("mine", trained, 20)
 
@@ -79,6 +88,17 @@ def test_the_shipped_sweeps_are_the_papers_experiments(trained):
     for file in SHIPPED.iterdir():
         assert os.access(file, os.X_OK)
         assert file.read_text().startswith("#!/usr/bin/env -S dit sweep\n")
+
+
+def test_a_live_run_is_evaluated_at_a_checkpoint_that_will_last(dit, recipe, latents):
+    dit.ok("train", recipe, data=latents, out="runs/live", steps=16, snapshot_every=10, keep_checkpoints=3)
+    shutil.rmtree("runs/live/checkpoints/step-00000016")
+    assert [each.step for each in read(write_sweep(recipe, latents, runs="live")).members[0].trial.evaluations] == [10]
+
+
+def test_a_flag_may_not_flatten_what_names_the_trials(dit, recipe, latents):
+    sweep = write_sweep(recipe, latents, trials={"train.seed": [1, 2]})
+    assert "`train.seed` varies here" in dit.refuses("sweep", sweep, **{"train.seed": 3})
 
 
 def test_a_dry_run_estimates_without_torch_and_writes_nothing():

@@ -69,7 +69,9 @@ def test_genppl_equals_a_direct_calculation_at_any_batch_size(dit, scorer):
 def test_mdlms_rule_equals_its_masks_on_a_padded_batch(dit, scorer):
     tokenizer, model = scorer
     ids = tokenizer(TEXTS, padding=True, return_tensors="pt").input_ids
-    losses = torch.nn.functional.cross_entropy(model(ids).logits[:, :-1].transpose(1, 2), ids[:, 1:], reduction="none")
+    losses = torch.nn.functional.cross_entropy(
+        model(ids).logits[:, :-1].double().transpose(1, 2), ids[:, 1:], reduction="none"
+    )
     counted = ((ids != END) | ((ids == END).cumsum(1) == 1))[:, 1:]
     score = dit.json("genppl", write_samples(TEXTS), scorer=SCORER, counting="mdlm", batch=4)
     assert score["genppl"] == pytest.approx(losses[counted].mean().exp().item(), rel=1e-4)

@@ -2,7 +2,10 @@
 
 import json
 import os
+from pathlib import Path
 
+ADDRESS_FILE = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray", "ray_current_cluster")
+"""Where `ray start` notes its head. It stays when the head is gone."""
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import socket
 import tempfile
 import threading
 import time
@@ -26,10 +28,12 @@ from infra.launch.launcher import Launcher, Watch, Work
 from infra.launch.placement import Placement
 from infra.launch.processes import portable
 from infra.launch.rank import COLLECTIVE_TIMEOUT, Rank
-from infra.launch.ray import has_working_dir
+from infra.launch.ray import ADDRESS_FILE, has_working_dir
+from infra.telemetry.terminal import say
 
-_CPUS_PER_GPU = 8
+_ROOM_POLL_SECONDS = 60
 _POLL_SECONDS = 0.2
+_NO_HEAD = "Start one with `make ray-up`, or set RAY_ADDRESS."
 
 
 class RayPool(Pool):
@@ -37,13 +41,11 @@ class RayPool(Pool):
 
     def __init__(self, placement: Placement) -> None:
         _connect(placement)
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        shapes = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
+        shapes = _node_shapes()
         most_gpus = max(gpus for _, gpus in shapes)
-        fair_share = min((cpus // gpus for cpus, gpus in shapes if gpus), default=1)
-        cpus = placement.cpus_per_rank or max(1, min(_CPUS_PER_GPU, fair_share))
+        cpus = placement.cpus_for_a_rank(min((cpus // gpus for cpus, gpus in shapes if gpus), default=1))
         self._resources = {"CPU": cpus, "GPU": min(1, most_gpus)}
-        slots = [min(node_cpus // cpus, gpus if most_gpus else node_cpus) for node_cpus, gpus in shapes]
+        slots = _slots(shapes, self._resources)
         self.ranks = (placement.nodes or 1) * (placement.ranks_per_node or most_gpus or 1)
         self.capacity, self._sharers = sum(slots), max(slots)
         if self.ranks > self.capacity:
@@ -66,9 +68,29 @@ class RayPool(Pool):
         return _Ray(machines, watch, None, self._resources, self._sharers)
 
 
+def _node_shapes() -> list[tuple[int, int]]:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
+
+
+def _slots(shapes: list[tuple[int, int]], resources: dict[str, int]) -> list[int]:
+    return [min(cpus // resources["CPU"], gpus if resources["GPU"] else cpus) for cpus, gpus in shapes]
+
+
+def _check_head() -> None:
+    """Ray would try a head that has gone for many minutes."""
+    address = os.environ.get("RAY_ADDRESS") or (ADDRESS_FILE.read_text().strip() if ADDRESS_FILE.exists() else "")
+    if where := re.fullmatch(r"([\w.-]+):(\d+)", address):
+        try:
+            socket.create_connection((where[1], int(where[2])), timeout=10).close()
+        except OSError:
+            raise UserError(f"No Ray head answers at {address}. {_NO_HEAD}") from None
+
+
 def _connect(placement: Placement) -> None:
     if ray.is_initialized():
         return
+    _check_head()
     with tempfile.TemporaryDirectory(prefix="dit-code-") as code, stop.deferred():
         environment: dict[str, Any] = {}
         if not has_working_dir():  # Ray keeps this copy for the whole job, so a `git pull` changes no worker
@@ -77,7 +99,7 @@ def _connect(placement: Placement) -> None:
         try:
             ray.init(os.environ.get("RAY_ADDRESS") or "auto", runtime_env=environment, logging_level=logging.ERROR)
         except ConnectionError:
-            raise UserError("There is no Ray cluster here. Start one with `make ray-up`, or set RAY_ADDRESS.") from None
+            raise UserError(f"There is no Ray cluster here. {_NO_HEAD}") from None
         finally:
             stop.listen()  # Ray has put in a handler of its own, which exits
 
@@ -104,7 +126,12 @@ class _Ray(Launcher):
         with stop.deferred():
             # In a thread, because on the main one Ray Train takes over Ctrl-C, and aborts without saving.
             threading.Thread(target=fit, daemon=True).start()
+            next_look = 0.0
             while not fitting.done():
+                if time.monotonic() > next_look:
+                    next_look = time.monotonic() + _ROOM_POLL_SECONDS
+                    if (room := sum(_slots(_node_shapes(), self.resources))) < count:
+                        say(f"Waiting for nodes to come back: the cluster has room for {room} of {count} ranks.")
                 if stop.is_requested() and not ray.get(board.request_stop.remote()):
                     raise Stopped  # it is still waiting for room
                 time.sleep(_POLL_SECONDS)
@@ -174,7 +201,7 @@ def _train_worker(work: Work, board: Any, sharers: int) -> None:
     )
     if failure := _attempt(work, rank)[0]:
         ray.get(board.report.remote(failure))
-        if not isinstance(failure, Stopped):  # ranks stop together, and only after saving
+        if rank.count > 1 and not isinstance(failure, Stopped):  # so that Ray ends the others, which wait for this one
             raise RuntimeError(f"rank {rank.index} failed")
 
 
@@ -186,8 +213,14 @@ def _attempt(work: Work, rank: Rank) -> tuple[BaseException | None, Any]:
         return portable(error), None
 
 
+def as_task(resources: dict[str, int]) -> Any:
+    """A process keeps the first GPU that it sees, and its memory there, so Ray must not use it for a second task."""
+    gpus = resources["GPU"]
+    return ray.remote(num_cpus=resources["CPU"], num_gpus=gpus, max_retries=0, max_calls=gpus)(_attempt)
+
+
 def _as_tasks(work: Work, ranks: list[Rank], resources: dict[str, int]) -> list:
-    task = ray.remote(_attempt).options(num_cpus=resources["CPU"], num_gpus=resources["GPU"], max_retries=0)
+    task = as_task(resources)
     shared = ray.put(work)
     pending = tasks = [task.remote(shared, rank) for rank in ranks]
     try:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from infra.launch.ray import ADDRESS_FILE
 from infra.storage.files import read_json, write_json
 from infra.telemetry.terminal import say
 
@@ -68,6 +69,7 @@ def down() -> None:
             with suppress(psutil.NoSuchProcess):
                 survivor.kill()
         psutil.wait_procs(family, timeout=5)
+        ADDRESS_FILE.unlink(missing_ok=True)
     say("The Ray head is down." if head else "No head that `make ray-up` started is running.")
     _RECORD.unlink(missing_ok=True)
     if _BOOTSTRAP.exists() and _BOOTSTRAP.read_text() == _EMPTY_BOOTSTRAP:

@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -27,14 +26,14 @@ from infra.launch.slurm import this_job
 from infra.storage.files import write_bytes
 from infra.telemetry.terminal import say
 
-_NVIDIA_DRIVER = Path("/proc/driver/nvidia")
+_NVIDIA = "0x10de"
 _LISTING_SECONDS = 3  # a shared file system may show another node's new file late
 
 
 def allocate(job: Job, placement: Placement, folder: Path) -> Launcher:
     _check_gpus()
     if _gpus_granted() and not torch.cuda.is_available():
-        say("Warning: Slurm has granted GPUs, but this node has no NVIDIA driver. The job runs on the CPU.")
+        say("Warning: Slurm has granted GPUs, but this node has none of NVIDIA's. The job runs on the CPU.")
     was_submitted = "SUBMITIT_EXECUTOR" in os.environ
     ranks_per_node = 1 if was_submitted and not job.is_gang else count_ranks(placement.ranks_per_node)
     machines = Machines(this_job.nodes() * ranks_per_node, Hardware.here())
@@ -50,10 +49,13 @@ def _gpus_granted() -> int:
 def _check_gpus() -> None:
     """Or a node whose GPUs have failed would quietly train on its CPU."""
     usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if _NVIDIA_DRIVER.exists() and usable < _gpus_granted():
-        raise Fault(
-            f"Slurm has granted {_gpus_granted()} GPUs on {socket.gethostname()}, but PyTorch can use {usable}."
-        )
+    vendors = (file.read_text().strip() for file in Path("/sys/bus/pci/devices").glob("*/vendor"))
+    if usable < _gpus_granted() and _NVIDIA in vendors:
+        raise _bad_node(f"Slurm has granted {_gpus_granted()} GPUs, but PyTorch can use {usable}. Check the driver.")
+
+
+def _bad_node(message: str) -> Fault:
+    return this_job.BadNode(message, os.environ["SLURMD_NODENAME"])
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,9 @@ class _Step:
             ranks = [Rank(index, self.count, local, len(indices), rendezvous) for local, index in enumerate(indices)]
             write_bytes(folder / f"results-{node}", pickle.dumps(run_ranks(self.work, ranks, saves=self.saves)))
         except BaseException as error:
-            write_bytes(folder / f"failure-{node}", pickle.dumps(portable(error)))
+            is_gpus = "CUDA error" in str(error) and "out of memory" not in str(error)
+            failure = _bad_node(str(error).strip()) if is_gpus else portable(error)
+            write_bytes(folder / f"failure-{node}", pickle.dumps(failure))
             return exit_status(error)
         return 0
 

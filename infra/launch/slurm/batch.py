@@ -16,7 +16,7 @@ from infra.errors import Fault, Stopped, exit_status, explain, is_expected, is_u
 from infra.launch import stop
 from infra.launch.jobs import Job, Patience, unfinished
 from infra.launch.placement import Placement
-from infra.launch.slurm import this_job
+from infra.launch.slurm import queue, this_job
 from infra.launch.slurm.records import write_outcome
 from infra.storage import s3
 from infra.storage.files import read_json, write_json
@@ -76,10 +76,12 @@ def _end(job: Job, placement: Placement, folder: Path, error: BaseException) -> 
             _exit(exit_status(Stopped()))
         if isinstance(error, Stopped) or (not is_users_mistake(error) and _has_patience(job, placement, folder)):
             say("Requeueing." if isinstance(error, Stopped) else f"Requeueing after a fault. {explain(error)}")
-            this_job.requeue()
+            this_job.requeue(avoiding=error.args[1] if isinstance(error, this_job.BadNode) else None)
             _exit(exit_status(error))
         say(f"error: {explain(error)}")
         write_outcome(folder, this_job.job_id(), error=error)
+        for follower in job.followers if this_job.array_part() else ():  # Slurm cancels only those of a single job
+            queue.ask("scancel", f"--user={os.getuid()}", f"--name={follower.name}")
     except Fault as fault:
         say(f"error: {explain(error)} {fault}")
     _exit(exit_status(error))
@@ -87,9 +89,12 @@ def _end(job: Job, placement: Placement, folder: Path, error: BaseException) -> 
 
 def _has_patience(job: Job, placement: Placement, folder: Path) -> bool:
     file = folder / f"restarts-{this_job.job_id()}.json"
-    patience = Patience(**read_json(file, {}))
-    allowed = patience.allows_restart(job, placement.fruitless_restarts)
-    write_json(file, asdict(patience if allowed else Patience()))
+    try:
+        patience = Patience(**read_json(file, {}))
+        allowed = patience.allows_restart(job, placement.fruitless_restarts)
+        write_json(file, asdict(patience if allowed else Patience()))
+    except (Fault, OSError):  # this file system may be what failed
+        return True
     if not allowed:
         say(f"Giving up: {patience.fruitless} restarts in a row made no progress.")
     return allowed

@@ -10,13 +10,12 @@ from infra.launch.placement import Placement
 from infra.launch.slurm.queue import ask, seconds
 
 _DEFAULT_MINUTES = 24 * 60
-_CPUS_PER_GPU = 8
 _FROM_ENVIRONMENT = {
     "partition": ("SLURM_JOB_PARTITION", "SBATCH_PARTITION"),
     "account": ("SLURM_JOB_ACCOUNT", "SBATCH_ACCOUNT"),
-    "qos": ("SBATCH_QOS",),
+    "qos": ("SLURM_JOB_QOS", "SBATCH_QOS"),
     "constraint": ("SBATCH_CONSTRAINT",),
-    "reservation": ("SBATCH_RESERVATION",),
+    "reservation": ("SLURM_JOB_RESERVATION", "SBATCH_RESERVATION"),
     "time": ("SBATCH_TIMELIMIT",),
 }
 
@@ -65,7 +64,7 @@ def resolve(placement: Placement) -> Request:
     if 0 < gpus < ranks:
         raise UserError(f"--ranks-per-node is {ranks}, but no node of partition {partition} has over {gpus} GPUs.")
     fair_share = min(node.cpus // (gpus or ranks) for node in nodes if node.gpus == gpus)
-    cpus = placement.cpus_per_rank or max(1, min(_CPUS_PER_GPU, fair_share))
+    cpus = placement.cpus_for_a_rank(fair_share)
     fitting = {node.name for node in nodes if node.cpus >= ranks * cpus and (not gpus or node.gpus >= ranks)}
     if len(fitting) < wanted:
         raise UserError(

@@ -12,6 +12,8 @@ from typing import NamedTuple
 from infra.errors import Fault, UserError
 
 _BUSY_WAITS_SECONDS = (1, 5, 15)
+OUTAGE_WAITS_SECONDS = (1, 5, *[15] * 60)
+"""For a request that a run's life depends on, while the controller restarts."""
 
 
 class Queued(NamedTuple):
@@ -27,16 +29,17 @@ def ask(*command: str, waits: Sequence[float] = _BUSY_WAITS_SECONDS, timeout: fl
     for wait in (*waits, None):
         try:
             done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout)
+            if done.returncode == 0:
+                return done.stdout.strip()
+            problem = done.stderr.strip()
         except FileNotFoundError:
             raise UserError(
                 f"`{command[0]}` is not here. Run this on a Slurm cluster, or with --launcher local."
             ) from None
         except subprocess.TimeoutExpired:
-            raise Fault(f"Slurm did not answer `{command[0]}` within {timeout} seconds.") from None
-        if done.returncode == 0:
-            return done.stdout.strip()
+            problem = f"no answer within {timeout} seconds"
         if wait is None:
-            raise Fault(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
+            raise Fault(f"`{' '.join(command)}` failed: {problem}")
         time.sleep(wait)
     raise AssertionError("the last try returns or raises")
 

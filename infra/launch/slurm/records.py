@@ -8,6 +8,8 @@ from infra.storage.files import read_json, write_json
 
 SUBMITTED = "submitted.json"
 """The ids of a job's latest submission."""
+FOLLOWERS = "followers.json"
+"""The names of all that follow it."""
 
 
 def write_outcome(folder: Path, job_id: str, result: Any = None, error: BaseException | None = None) -> None:

@@ -15,7 +15,8 @@ from infra.launch.slurm.batch import supervise
 def submit(file: str, code: str, tasks: int, options: dict[str, str | bool]) -> list[str]:
     import submitit
 
-    python = f"{shlex.quote(sys.executable)} -P"  # -P, or a checkout in the current folder would hide the frozen code
+    # exec, or TERM would end the shell, and with it the job. -P, or a checkout here would hide the frozen code.
+    python = f"exec {shlex.quote(sys.executable)} -P"
     executor = submitit.SlurmExecutor(Path(file).parent, python=python)
     executor.update_parameters(
         use_srun=False,

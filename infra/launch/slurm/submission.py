@@ -19,8 +19,9 @@ from infra.launch.jobs import Job, Machines, every, fetch, raise_failures
 from infra.launch.placement import Placement
 from infra.launch.slurm import partitions, queue
 from infra.launch.slurm.following import Following
-from infra.launch.slurm.records import SUBMITTED
-from infra.storage.files import remove_tree, write_bytes, write_json
+from infra.launch.slurm.records import FOLLOWERS, SUBMITTED
+from infra.storage import lease
+from infra.storage.files import read_json, remove_tree, write_bytes, write_json
 from infra.telemetry.terminal import say
 
 _OF_THIS_JOB = ("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SUBMITIT_")
@@ -57,10 +58,31 @@ class Submitter:
 
     def submit(self, job: Job, after: str | None = None) -> None:
         """With the followers that need no file. The running job submits the others itself."""
-        number = self._already_queued(job) or self._send(job, after)
+        if number := self._already_queued(job):
+            self._catch_up(job)
+        elif job.owns_folder and lease.seems_held(job.out):
+            raise UserError(f"{job.out} is in use by a running job. Stop that job, or choose another folder.")
+        else:
+            number = self._send(job, after)
+        # Slurm never forgets that an array's task was evicted, so after an array, `afterok` might never come.
+        condition = "afterany" if self._tasks(job) > 1 else "afterok"
         for follower in job.followers:
             if not follower.needs:
-                self.submit(follower, after=number)
+                self.submit(follower, after=f"{condition}:{number}")
+
+    def _catch_up(self, job: Job) -> None:
+        """The queued job knows only the followers that it was submitted with, and tries each only once."""
+        known, later = read_json(self.folder / job.name / FOLLOWERS, []), []
+        for follower in job.followers:
+            if follower.needs and follower.needs.is_file():
+                self.submit(follower)
+            elif follower.needs and not {each.name for each in every([follower])} <= set(known):
+                later.append(follower.title)
+        if later:
+            say(f"That job will not start {len(later)} new ones, such as {later[0]}. Run this again when it is done.")
+
+    def _tasks(self, job: Job) -> int:
+        return 1 if job.is_gang else min(self._request.ranks, job.piece_count)
 
     def _already_queued(self, job: Job) -> str | None:
         own_name = job.name
@@ -80,12 +102,12 @@ class Submitter:
         shape = (request.nodes, request.ranks_per_node) if job.is_gang else (1, 1)
         options = request.sbatch_options(*shape) | {"job-name": job.name}
         if after:
-            options |= {"dependency": f"afterok:{after}", "kill-on-invalid-dep": "yes"}
+            options |= {"dependency": after, "kill-on-invalid-dep": "yes"}
         frozen = tuple(self._code / package.name for package in self._placement.packages)
         placement = replace(self._placement, packages=frozen, ranks_per_node=request.ranks_per_node)
         file = folder / f"job-{uuid.uuid4().hex[:8]}.pickle"
         write_bytes(file, pickle.dumps((job, placement)))
-        tasks = 1 if job.is_gang else min(request.ranks, job.piece_count)
+        tasks = self._tasks(job)
         order = {"file": str(file), "code": str(self._code), "tasks": tasks, "options": options}
         environment = {
             name: value
@@ -99,6 +121,7 @@ class Submitter:
             raise UserError(f"Slurm refused to {job.title}: {done.stderr.strip()}\nCheck `slurm` in the site file.")
         ids = json.loads(done.stdout)
         write_json(folder / SUBMITTED, ids)
+        write_json(folder / FOLLOWERS, [each.name for each in every(job.followers)])
         number = ids[0].partition("_")[0]
         say(f"Submitted job {number}{f', an array of {tasks},' * (tasks > 1)} to {job.title}. Logs: {folder}")
         return number

@@ -2,8 +2,17 @@
 
 import os
 import re
+from contextlib import suppress
 
+from infra.errors import Fault
 from infra.launch.slurm import queue
+
+
+class BadNode(Fault):
+    """Its arguments are the message and the node."""
+
+    def __str__(self) -> str:
+        return f"On {self.args[1]}: {self.args[0]}"
 
 
 def is_batch_step() -> bool:
@@ -43,7 +52,7 @@ def fate() -> str:
 
     A requeue that Slurm or the user has already ordered counts as cancelled: there is nothing to do about either.
     """
-    described = queue.ask("scontrol", "--oneliner", "show", "job", job_id())
+    described = queue.ask("scontrol", "--oneliner", "show", "job", job_id(), waits=queue.OUTAGE_WAITS_SECONDS)
     fields = dict(re.findall(r"\b(JobState|Reason|PreemptTime|Restarts)=(\S+)", described))
     if fields["JobState"] == "RUNNING":
         return "running"
@@ -53,5 +62,10 @@ def fate() -> str:
     return "cancelled"
 
 
-def requeue() -> None:
-    queue.ask("scontrol", "requeue", job_id())
+def requeue(avoiding: str | None = None) -> None:
+    queue.ask("scontrol", "requeue", job_id(), waits=queue.OUTAGE_WAITS_SECONDS)
+    if avoiding:  # or the job would get the node that it has just freed
+        with suppress(Fault):  # Slurm refuses if too few would be left
+            avoided = queue.ask("squeue", "--noheader", f"--jobs={job_id()}", "--format=%x")
+            nodes = ",".join(filter(None, (avoided, avoiding)))
+            queue.ask("scontrol", "update", f"JobId={job_id()}", f"ExcNodeList={nodes}", waits=(1,))
