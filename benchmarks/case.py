@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 import torch
 
 from dit.models.config import DiTConfig
+from dit.models.langdit_config import LangDiTConfig
 from infra.devices import default_device, synchronize
 from pipeline.settings.stages import ModelSettings
+from pipeline.settings.text import LangDiTSettings
 
 ON_GPU = default_device().type == "cuda"
 REPEATS = 3
@@ -34,15 +36,28 @@ class Case:
     images: int = 2048 if ON_GPU else 32
     """Images to encode."""
     source: Path | None = None
-    """Class folders of photographs. Default: generated JPEGs of ImageNet's usual size."""
+    """Class folders of photographs, or for `text-quality` documents. Default: generated JPEGs of ImageNet's usual size."""
     random_vae: bool = False
     """Build the VAE with random weights, on a machine that cannot download it."""
+    text_shape: tuple[int, int, int] = (12, 768, 1024) if ON_GPU else (4, 256, 256)
+    """LangDiT's depth, width and length."""
+    text_batch: int = 32 if ON_GPU else 8
+    vocabulary: int = 50_257
     s3: str | None = None
     """An s3:// folder that the `s3` benchmark may write in."""
 
     @property
     def config(self) -> DiTConfig:
         return ModelSettings(name=self.model).config(self.size, classes=1000)
+
+    @property
+    def text_config(self) -> LangDiTConfig:
+        depth, width, length = self.text_shape
+        return LangDiTSettings(depth=depth, width=width, heads=width // 64, length=length).config(self.vocabulary)
+
+    @property
+    def text_size(self) -> str:
+        return "{} x {}, length {}, ".format(*self.text_shape) + f"batch {self.text_batch}"
 
 
 class Row(NamedTuple):

@@ -9,10 +9,15 @@ import torch
 from dit.kernels import linear_gelu
 from dit.models.config import PAPER_MODELS
 from dit.models.vae import VAE
+from dit.objectives.langflow.loss import LangFlowLoss
+from dit.objectives.plaid.loss import PlaidLoss
+from dit.objectives.text import TextBatch
 from dit.randomness import RowRandom
 from infra.engine.memory import state_bytes
-from infra.engine.optimizer import AdamW
+from infra.engine.optimizer import AdamW, Apart
+from infra.engine.zero import Engine, Execution
 from pipeline.sampling.weights import prepare_for_sampling
+from tests.dit.toy import text_batch, text_model
 from tests.infra.engines import Problem
 from tests.support import joined, launch, losses, picture, random_model, read_shards, relative_error
 
@@ -106,3 +111,41 @@ def test_the_default_run_resumes_and_samples(dit, recipe, latents, trained):
     assert losses("run") == pytest.approx(losses(trained), rel=0.02)
     dit.ok("sample", "run", "samples", count=5, steps=4, guidance=2)
     assert len(read_shards("samples")) == 5
+
+
+@pytest.mark.parametrize("formulation", ["langflow", "plaid"])
+def test_text_gradients_equal_the_plain_models_and_a_step_never_waits(formulation):
+    def check(rank):
+        model = text_model("R7", formulation, vocabulary=1001, width=128, heads=2).to(CUDA)
+        batch, moments = (
+            TextBatch(*(x.to(CUDA) for x in text_batch(16))),
+            torch.zeros(5, dtype=torch.float64, device=CUDA),
+        )
+        loss, named = (
+            LangFlowLoss(16) if formulation == "langflow" else PlaidLoss(16, moments),
+            dict(model.named_parameters()),
+        )
+        expected = dict(zip(named, torch.autograd.grad(loss(model, batch)["loss"], list(named.values())), strict=True))
+        adamw = AdamW(betas=(0.0, 0.999), apart=dict.fromkeys(model.float32_names(), Apart()))
+        model.cpu().compile_head = True
+        with rank.gang():
+            engine = Engine(model, loss, batch.split(8)[0], adamw, Execution(2, torch.bfloat16, 8, 2, True, True), rank)
+            engine.step(batch.split(8), 0.0)
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                engine.step(batch.split(8), 0.0)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            assert relative_error(joined(engine.gather().parts["exp_avg"]), joined(expected)) < 0.03
+
+    launch(check, 1)
+
+
+@pytest.mark.parametrize("formulation", ["langflow", "plaid"])
+def test_the_default_text_run_resumes_samples_and_is_bounded(dit, text_recipe, prose, trained_text, formulation):
+    for steps in (7, 20):
+        dit.ok("train", text_recipe, data=prose, out="run", steps=steps, **{"langdit.formulation": formulation})
+    assert losses("run") == pytest.approx(losses(trained_text[formulation]), rel=0.05)
+    dit.ok("sample", "run", "samples", count=5, steps=4)
+    assert len(read_shards("samples")) == 5
+    assert 0 < dit.json("nll", "run", prose, steps=4, count=4)["nll"] < 100

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-LOGITS_AT_ONCE = {"cuda": 400_000_000, "cpu": 8_000_000}
+LOGITS_AT_ONCE = {"cuda": 400_000_000, "cpu": 32_000_000}
 _ALIGNMENT = 64  # products are much slower with an odd number of words
 _IMPOSSIBLE = -1e30
 

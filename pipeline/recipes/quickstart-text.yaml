@@ -17,7 +17,7 @@ langdit:
 train:
   steps: 3000
   global_batch: 32
-  learning_rate: 4e-3
+  learning_rate: 2e-3
   warmup_steps: 100
   decay_steps: 3000
   final_learning_rate: 1e-4

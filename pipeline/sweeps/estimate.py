@@ -29,7 +29,9 @@ def estimate(sweep: Sweep, tflops: float) -> str:
         if trial.trains:
             if _is_trained(member, is_encoded):
                 done.add(len(jobs))
-            stored = train.keep_checkpoints * costs.checkpoint_bytes(model) + costs.snapshot_bytes(model, train, 0)
+            stored: float = train.keep_checkpoints * costs.checkpoint_bytes(model) + costs.snapshot_bytes(
+                model, train, 0
+            )
             jobs.append((f"train {trial.name}", model.gflops, member.training_gflops, stored))
         for each in trial.evaluations:
             if _is_scored(each):

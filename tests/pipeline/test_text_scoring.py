@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dit as package
-from dit.metrics.genppl import windows
+from dit.metrics import genppl
 from dit.objectives.generate_text import generate_text
 from dit.randomness import RowRandom
 from pipeline.settings.site import Site
@@ -75,7 +75,7 @@ def test_mdlms_rule_equals_its_masks_on_a_padded_batch(dit, scorer):
     counted = ((ids != END) | ((ids == END).cumsum(1) == 1))[:, 1:]
     score = dit.json("genppl", write_samples(TEXTS), scorer=SCORER, counting="mdlm", batch=4)
     assert score["genppl"] == pytest.approx(losses[counted].mean().exp().item(), rel=1e-4)
-    chunks = windows([[1, 0, 2, 0, 3, 0, 4, 5, 6]], "mdlm", eos=0, length=8, context=4)
+    chunks = genppl.windows([[1, 0, 2, 0, 3, 0, 4, 5, 6]], "mdlm", eos=0, length=8, context=4)
     assert [(w.tokens.tolist(), w.counted.tolist()) for w in chunks] == [
         ([1, 0, 2, 0], [1, 1, 0]),
         ([3, 0, 4, 5], [1, 1, 1]),
@@ -83,8 +83,6 @@ def test_mdlms_rule_equals_its_masks_on_a_padded_batch(dit, scorer):
 
 
 def test_the_standard_error_is_the_spread_of_a_bootstrap():
-    from dit.metrics import genppl
-
     random = np.random.default_rng(0)
     counts = random.integers(5, 60, 400)
     sums = counts * random.normal(3, 0.5, 400)

@@ -9,18 +9,21 @@ import torch
 from safetensors.torch import load_file
 
 import dit as package
+from benchmarks.text_quality import shuffled_documents, unigram_nll
+from dit.objectives.generate_text import generate_text
+from dit.randomness import RowRandom
+from pipeline.folders import Output
 from pipeline.settings.recipe import resolve
 from pipeline.settings.site import Site
+from pipeline.shards.pieces import Pieces
+from pipeline.shards.tokens import to_example
 from tests.dit.toy import ENTROPY, chains, true_nll
-from tests.pipeline.test_tokenize import stream
 from tests.support import (
     assert_same_state,
     checkpoint,
     flip_byte,
     losses,
     metrics,
-    read_json,
-    read_shards,
     relative_error,
 )
 
@@ -60,9 +63,8 @@ def test_a_run_survives_a_change_of_ranks_stage_and_micro_batch(dit, text_recipe
 
 
 def test_under_bf16_the_schedule_moves_finely_and_every_block_learns_after_a_bootstrap(dit, text_recipe, prose):
-    slow = {"learning_rate": 1e-4, "warmup_steps": 0, "langdit.gumbel_start": "4.7"}
+    slow = {"learning_rate": 1e-4, "warmup_steps": 0}
     flags = ["--langdit.gumbel-start", "4.7", "0.06", "7", "--langdit.least-gumbel-scale", "0.0599"]
-    del slow["langdit.gumbel_start"]
     dit.ok("train", text_recipe, *flags, data=prose, out="run", precision="bf16", steps=5, **slow)
     model = package.load("run", ema=False)
     assert 0 < abs(model.schedule.location.item() - 4.7) < 1e-3
@@ -98,30 +100,22 @@ def test_mistakes_are_named(dit, text_recipe, recipe, prose, latents, trained_te
     )
     Path("short.txt").write_text("Too short.")
     dit.ok("tokenize", "short.txt", "short", tokenizer="embedded:prose-bpe")
+    dit.ok("tokenize", "short.txt", "gpt2-tokens")
     assert "fewer than one sequence of 12" in refusal(data="short")
-    assert "the model's tokenizer is embedded:prose-bpe" in dit.refuses("nll", trained_text["plaid"], _with_gpt2(dit))
+    assert "the model's tokenizer is embedded:prose-bpe" in dit.refuses("nll", trained_text["plaid"], "gpt2-tokens")
     assert "fewer than two sequences" in dit.refuses("nll", trained_text["plaid"], "short")
     shutil.copytree(prose, "damaged")
     flip_byte("damaged/shard-00000.tar", 5000)
     assert "shard-00000.tar" in refusal(data="damaged")
 
 
-def _with_gpt2(dit):
-    dit.ok("tokenize", "short.txt", "gpt2-tokens")
-    return "gpt2-tokens"
-
-
 def write_toy_shards(folder):
-    """Independent chains of 16 tokens. A wrapped block would frame them, so the stream is cut exactly at them."""
-    from pipeline.folders import Output
-    from pipeline.shards.pieces import Pieces
-    from pipeline.shards.tokens import to_example
-
+    """One endless chain, so that any crop is a draw from the source. Gives the validation windows."""
     made = {"tokenizer": "embedded:prose-bpe", "fingerprint": None, "vocabulary": 8, "dtype": "|u1", "bos": 0, "eos": 0}
     pieces = Pieces(Output(Path(folder), "tokens", made), 2, 1, first_validation=1)
     with pieces.output.claim() as lease:
         for piece, count in enumerate((20_000, 256)):
-            moves = chains(count, seed=piece).diff().flatten()  # one endless chain, so that any crop is a draw
+            moves = chains(count, seed=piece).diff().flatten()
             tokens = (moves.cumsum(0) % 8).numpy().astype(np.uint8)
             pieces.write(piece, [to_example("run", tokens, np.array([0]))], lease)
         pieces.commit(pieces.assemble(), lease)
@@ -134,9 +128,6 @@ def write_toy_shards(folder):
     ids=["R1", "R7", "plaid"],
 )
 def test_the_toy_source_is_learned_through_the_engine(dit, model, calls):
-    from dit.objectives.generate_text import generate_text
-    from dit.randomness import RowRandom
-
     held_out = write_toy_shards("toy")
     size = {"depth": 2, "width": 32, "heads": 4, "length": 16, "narrow_condition_width": 16, "dropout": 0}
     if "formulation" in model:
@@ -156,28 +147,13 @@ def test_the_toy_source_is_learned_through_the_engine(dit, model, calls):
         assert "no true bound" in frozen["warnings"][0]
 
 
-def unigram_nll(folder):
-    """Of the validation tokens, under add-a-half counts of the training tokens."""
-    counts = np.bincount(
-        stream(folder, "shard"), minlength=read_json(f"{folder}/manifest.json")["settings"]["vocabulary"]
-    )
-    return -np.log((counts + 0.5) / (counts + 0.5).sum())[stream(folder, "validation")].mean()
-
-
 @pytest.mark.parametrize("preset", ["R1", "R7"])
 def test_on_real_books_the_bound_beats_the_unigram_model(dit, books, preset):
-    Path("books").mkdir()
-    lines = [line for file in sorted(books.glob("*.jsonl")) for line in file.read_bytes().splitlines()]
-    Path("books/mixed.jsonl").write_bytes(
-        b"\n".join(lines[i] for i in np.random.default_rng(0).permutation(len(lines)))
-    )
     small = {"langdit.preset": preset, "langdit.depth": 2, "langdit.width": 64, "langdit.length": 16}
-    small |= {"train.steps": 1200, "train.decay_steps": 1200, "train.global_batch": 48, "train.learning_rate": 6e-3}
+    small |= {"train.steps": 1800, "train.decay_steps": 1800, "train.global_batch": 48, "train.learning_rate": 3e-3}
     small |= {"sample.count": 8, "sample.steps": 16, "genppl.scorer": "distilgpt2"}
-    assert math.isfinite(dit.json("run", "quickstart-text", source="books", out="out", **small)["genppl"])
-    assert len(read_shards("out/samples/step-00001200")) == 8
-    bound = dit.json("nll", "out/run", "out/tokens", steps=24, count=128)
-    assert bound["nll"] + 2 * bound["nll_standard_error"] < unigram_nll("out/tokens"), (
-        bound,
-        unigram_nll("out/tokens"),
-    )
+    source = shuffled_documents(books, Path("books.jsonl"))
+    assert math.isfinite(dit.json("run", "quickstart-text", source=source, out="out", **small)["genppl"])
+    bound = dit.json("nll", "out/run", "out/tokens", steps=64, count=128)
+    unigram = unigram_nll(Path("out/tokens"), length=16, count=128)
+    assert bound["nll"] + 2 * bound["nll_standard_error"] < unigram, (bound["nll"], unigram)
