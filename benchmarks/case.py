@@ -36,7 +36,7 @@ class Case:
     images: int = 2048 if ON_GPU else 32
     """Images to encode."""
     source: Path | None = None
-    """Class folders of photographs, or for `text-quality` documents. Default: generated JPEGs of ImageNet's usual size."""
+    """Class folders of photographs, or for `text-quality` documents. Default: generated JPEGs."""
     random_vae: bool = False
     """Build the VAE with random weights, on a machine that cannot download it."""
     text_shape: tuple[int, int, int] = (12, 768, 1024) if ON_GPU else (4, 256, 256)

@@ -24,7 +24,7 @@ class TextSet:
 
 def open_text_set(location: Location, column: str) -> TextSet:
     if location.is_file():
-        texts = [text.replace("\r\n", "\n") for text in readers.lines(location, 0, None, column)]
+        texts = [readers.unix_lines(text) for text in readers.lines(location, 0, None, column)]
         found = TextSet(texts, fingerprint(texts))
     else:
         manifest = ShardManifest.read_whole(location, "texts")

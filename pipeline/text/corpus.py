@@ -22,6 +22,7 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".tar", ".tgz"), "archive"),
     ".parquet": "parquet",
 }
+_PARTS_IN_A_SHARD = 16  # the part in which validation begins is read twice
 _ABOUT_THE_DATA = ("readme", "license", "licence", "notice")
 
 
@@ -71,7 +72,7 @@ class Corpus:
             texts = readers.parquet_rows(file, start, stop or 0, self.column)
         else:
             texts = readers.lines(file, start, stop, self.column if kind == "jsonl" else None)
-        return (text.replace("\r\n", "\n") for text in texts if text and not text.isspace())
+        return (readers.unix_lines(text) for text in texts if text and not text.isspace())
 
 
 def _format_of(path: str, was_named: bool) -> Format | None:
@@ -87,7 +88,7 @@ def _format_of(path: str, was_named: bool) -> Format | None:
 
 def _cut(settings: TokenizeSettings, whole: Part) -> list[Part]:
     """Only a plain file of lines, or a Parquet file, can be entered in the middle."""
-    file, kind, size, most = whole.file, whole.format, whole.size, settings.shard_bytes
+    file, kind, size, most = whole.file, whole.format, whole.size, -(-settings.shard_bytes // _PARTS_IN_A_SHARD)
     if kind == "text" and settings.documents == "line":
         kind = "lines"
     if kind == "parquet":

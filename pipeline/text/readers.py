@@ -47,6 +47,10 @@ def opened(file: Location) -> Iterator[IO[bytes]]:
             raise UserError(f"{file} is damaged or cut short ({error}). Copy it again.") from None
 
 
+def unix_lines(text: str) -> str:
+    return text.replace("\r\n", "\n") if "\r" in text else text  # looking is many times faster than replacing
+
+
 def whole_file(file: Location) -> Iterator[str]:
     with opened(file) as stream:
         yield _decode(stream.read(LONGEST_DOCUMENT_BYTES + 1), lambda: str(file))
@@ -75,7 +79,7 @@ def _lines_before(file: Location, offset: int) -> int:
         return sum(chunk.count(b"\n") for chunk in chunks) + (offset > 0)
 
 
-def json_line(line: str, place: Callable[[], str]) -> dict:
+def _json_line(line: str, place: Callable[[], str]) -> dict:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -88,7 +92,7 @@ def json_line(line: str, place: Callable[[], str]) -> dict:
 
 
 def _field(line: str, column: str, place: Callable[[], str]) -> str:
-    record = json_line(line, place)
+    record = _json_line(line, place)
     if column not in record:
         raise no_column(place(), column, list(record))
     if not isinstance(text := record[column], str | None):
@@ -142,7 +146,7 @@ def _members(stream: IO[bytes], place: str, nested: bool) -> Iterator[str]:
             assert content
             if name.endswith(".txt"):
                 text = _decode(content.read(LONGEST_DOCUMENT_BYTES + 1), where.__str__)
-                yield _BLANK_LINES.sub("\n\n", text.replace("\r\n", "\n")).strip()  # as OpenWebText's own loader does
+                yield _BLANK_LINES.sub("\n\n", unix_lines(text)).strip()  # as OpenWebText's own loader does
             elif name.endswith((".xz", ".tar", ".tgz", ".tar.gz")) and not nested:
                 yield from _members(content, where, nested=True)
             else:
