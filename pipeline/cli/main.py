@@ -32,6 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     # Huge pages spare a CPU the page faults of large activations. PyTorch reads this once, so before its import.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # as stderr does, for ASCII locales
     resume_if_requeued(sys.argv[1:])
     with stop.listening():
         try:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,4 +83,9 @@ def _nested(setting: str, value: Any) -> dict[str, Any]:
 
 
 def folder_name(name: str) -> str:
-    return re.sub(r"[^\w.=+]+", "-", name).strip("-.").encode()[:_LONGEST_FOLDER_NAME].decode(errors="ignore")
+    return (
+        re.sub(r"[^\w.=+]+", "-", unicodedata.normalize("NFC", name))
+        .strip("-.")
+        .encode()[:_LONGEST_FOLDER_NAME]
+        .decode(errors="ignore")
+    )

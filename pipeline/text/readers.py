@@ -48,12 +48,12 @@ def opened(file: Location) -> Iterator[IO[bytes]]:
 
 
 def unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n") if "\r" in text else text  # looking is many times faster than replacing
+    return re.sub("\r\n?", "\n", text) if "\r" in text else text  # looking is many times faster than replacing
 
 
 def whole_file(file: Location) -> Iterator[str]:
     with opened(file) as stream:
-        yield _decode(stream.read(LONGEST_DOCUMENT_BYTES + 1), lambda: str(file))
+        yield _decode(stream.read(LONGEST_DOCUMENT_BYTES + 1), lambda: str(file)).strip()
 
 
 def lines(file: Location, start: int, stop: int | None, column: str | None) -> Iterator[str]:

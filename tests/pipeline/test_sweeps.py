@@ -121,6 +121,7 @@ def test_a_dry_run_estimates_without_torch_and_writes_nothing():
         ({"trials": {"train.seed": []}}, "has 0 points"),
         ({"trials": {"train.seed": [1, 1]}}, "no folder of its own"),
         ({"trials": [{"name": "a/b"}, {"name": "a b"}]}, "no folder of its own"),
+        ({"trials": [{"name": "\xe9"}, {"name": "e\u0301"}]}, "no folder of its own"),
         ({"trials": [{"name": ".."}]}, "no folder of its own"),
         ({"trials": ["S/2"]}, "it should be a grid"),
         ({"trials": {f"train.x{i}": list(range(10)) for i in range(12)}}, "1,000,000,000,000 points"),

@@ -59,7 +59,9 @@ def openwebtext(documents):
 WITH_GAPS = [part for text in DOCUMENTS for part in (text, "", " \n", None)]
 FORMS = {
     "text files": as_files(DOCUMENTS) | {"README.md": b"About this data", "dataset_info.json": b"{\n}"},
-    "notepad": {name: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n") for name, text in as_files(DOCUMENTS).items()},
+    "notepad": {
+        name: b"\xef\xbb\xbf" + (text + b"\n").replace(b"\n", b"\r\n") for name, text in as_files(DOCUMENTS).items()
+    },
     "jsonl": {"all.jsonl": jsonl(DOCUMENTS)[:-1]},
     "jsonl from windows": {"ALL.JSONL": b"\xef\xbb\xbf" + jsonl(WITH_GAPS, "\r\n\r\n").replace(b"\\n", b"\\r\\n")},
     "compressed": {
