@@ -114,6 +114,8 @@ class Logits:
 
 @cache
 def _compiled(function: Callable) -> Callable:
+    # Each reduction has a full and a last chunk, with and without gradients: more than the default of 8.
+    torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
     return torch.compile(function, dynamic=False)
 
 

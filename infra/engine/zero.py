@@ -62,7 +62,7 @@ class Engine(Generic[Batch]):
         rank: Rank,
         state: State | None = None,
     ) -> None:
-        self._loss, self._rank = loss, rank
+        self._loss, self._rank, self._compiled = loss, rank, execution.compile
         self._deepspeed = _import_deepspeed(rank)
         self._model = FlatModel(
             model,
@@ -135,6 +135,8 @@ class Engine(Generic[Batch]):
         """Free the device for the next stage. DeepSpeed's hooks would keep the weights and graphs alive for good."""
         self._engine.destroy()
         del self._engine, self._model, self._optimizer, self._sums
+        if self._compiled:
+            torch.compiler.reset()  # or the next model's shapes would count against this one's limit
         gc.collect()
         torch.cuda.empty_cache()
 

@@ -2,6 +2,7 @@
 # The size and the optimizer's settings are the defaults for text.
 tokenize:
   tokenizer: Qwen/Qwen3-0.6B-Base
+  validation_documents: 100_000
 
 langdit:
   preset: R7

@@ -1,6 +1,7 @@
 # The released LangFlow baseline (R1) on OpenWebText.
 tokenize:
   tokenizer: gpt2
+  validation_documents: 100_000
 
 langdit:
   preset: R1

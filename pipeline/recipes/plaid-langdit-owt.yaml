@@ -1,6 +1,7 @@
 # LangDiT's four transferable switches under Plaid's formulation, on OpenWebText.
 tokenize:
   tokenizer: gpt2
+  validation_documents: 100_000
 
 langdit:
   preset: R7

@@ -12,6 +12,7 @@ from torch import Tensor
 from dit.weights.native import Description
 from infra.storage.files import Location
 from pipeline.manifests import Kind
+from pipeline.settings import protocols
 from pipeline.settings.stages import SampleSettings
 from pipeline.shards.format import Example, ShardManifest
 
@@ -29,6 +30,10 @@ class Medium(ABC):
     @abstractmethod
     def resolve(self, settings: SampleSettings) -> SampleSettings:
         """Refuse what this model cannot do, and fill in the defaults that depend on it."""
+
+    def departures(self, settings: SampleSettings) -> list[str]:
+        """From the protocol that the settings name."""
+        return protocols.departures(settings)
 
     @abstractmethod
     def recorded(self, settings: SampleSettings) -> dict[str, Any]: ...

@@ -22,6 +22,7 @@ from pipeline.shards.tokens import to_npy
 from pipeline.text.tokenizer import load_tokenizer
 
 _TOKENS_AT_ONCE = {"cuda": 32768, "cpu": 2048}
+_PROTOCOL_LENGTH = 1024
 _RECORDED = {"protocol", "count", "steps", "temperature", "length", "decoder", "seed", "precision", "shard_size"}
 
 
@@ -37,6 +38,13 @@ class Text(Medium):
         settings.check_for_text(self._config.formulation)
         chosen = {"decoder": self.download(settings)[1], "length": settings.length or self._config.length}
         return settings.model_copy(update=chosen)
+
+    def departures(self, settings: SampleSettings) -> list[str]:
+        own = {
+            "length": (settings.length or self._config.length) != _PROTOCOL_LENGTH,
+            "sampler": (self._config.formulation, settings.sampler) == ("plaid", "ddim"),
+        }
+        return super().departures(settings) + [name for name, differs in own.items() if differs and settings.protocol]
 
     def recorded(self, settings: SampleSettings) -> dict[str, Any]:
         return settings.model_dump(mode="json", include=_RECORDED) | {"sampler": self._sampler(settings)}

@@ -5,7 +5,7 @@ from typing import Any
 from pipeline.settings.stages import ProtocolName, SampleSettings
 
 _SHARED = {"sampler": "ddpm", "guidance": 1.0, "labels": "random", "classes": None, "ema": True}
-_TEXT = {"count": 1024, "temperature": 1.0, "length": None, "ema": True}
+_TEXT = {"count": 1024, "temperature": 1.0, "ema": True}
 
 PROTOCOLS: dict[ProtocolName, dict[str, Any]] = {
     "dit-scaling": _SHARED | {"count": 50_000, "steps": 250, "decoder": "mse"},

@@ -61,6 +61,14 @@ class TokenizeSettings(Settings):
     """How much of the source makes a shard. A compressed file is never cut."""
 
 
+def check_tokenizer(settings: TokenizeSettings, data: object, used: str) -> None:
+    if used != (wanted := settings.tokenizer):
+        raise UserError(
+            f"The recipe is for the tokenizer {wanted}, but {data} was made with {used}. "
+            f"Tokenize with --tokenizer {wanted}, or train with --tokenizer {used}."
+        )
+
+
 class LangDiTSettings(Settings):
     """Any one of these makes a recipe one for text."""
 

@@ -108,5 +108,7 @@ def _measure(samples: TextSet, settings: GenPPLSettings, length: int, rank: Rank
         "their runs of four tokens are repeats. Repetition lowers GenPPL without making text better."
         for number in repetitive[:1]
     ]
+    if empty := sum(not row for row in rows):
+        warnings.append(f"{empty:,} samples are empty. They add nothing to GenPPL, and 0 to the mean entropy.")
     details = {"scored_tokens": counted, "repetitive": repetitive, "warnings": warnings}
     return {"genppl": value, "genppl_standard_error": error} | entropies | details

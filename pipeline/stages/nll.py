@@ -28,6 +28,8 @@ from pipeline.stages.scoring import Scoring
 
 _DEFAULT_STEPS = {"langflow": 128, "plaid": 32}
 _TOKENS_AT_ONCE = {"cuda": 4096, "cpu": 1024}
+_FEWEST_TRUSTED_STEPS = 32
+_COARSE = f"With fewer than {_FEWEST_TRUSTED_STEPS} steps the solver's error can be large, and of either sign."
 _FROZEN = (
     "`frozen` leaves out part of the divergence, so this is no true bound. It is for comparing with published PPL."
 )
@@ -65,7 +67,8 @@ class Likelihood(Scoring):
         if len(sequences) < 2:
             raise UserError(
                 f"{self.data} has {sequences.tokens:,} validation tokens, fewer than two sequences of {length:,}. "
-                "Tokenize with more --validation-documents, or give a lower --length."
+                "Give a lower --length, or tokenize with more --validation-documents; one text file is one document, "
+                "unless --documents line."
             )
         protocol = {
             "formulation": config.formulation,
@@ -94,7 +97,8 @@ class Likelihood(Scoring):
                 "protocol": protocol,
                 "weights": weights.named,
                 "data": {"location": str(self.data.resolve()), "fingerprint": shards.identity},
-                "warnings": [_FROZEN] * (protocol["mode"] == "frozen"),
+                "warnings": [_FROZEN] * (protocol["mode"] == "frozen")
+                + [_COARSE] * bool(protocol["mode"] and protocol["steps"] < _FEWEST_TRUSTED_STEPS),
             }
 
         name = f"nll-{fingerprint(weights.sha256, shards.identity, protocol)}"

@@ -22,7 +22,6 @@ from pipeline.sampling.images import Images, fetch_decoder
 from pipeline.sampling.medium import Medium
 from pipeline.sampling.text import Text
 from pipeline.sampling.weights import Weights, identify, prepare_for_sampling
-from pipeline.settings import protocols
 from pipeline.settings.stages import Precision, SampleSettings
 from pipeline.shards.format import Example
 from pipeline.shards.images import NPZ
@@ -80,7 +79,7 @@ class Sample(Job):
 
     def plan(self, machines: Machines) -> Plan:
         medium, (settings, pieces) = self._medium, self._resolve(choose_precision(None, machines.hardware))
-        if departures := ", ".join(protocols.departures(self.settings)):
+        if departures := ", ".join(medium.departures(self.settings)):
             say(f"These samples will not be labelled {self.settings.protocol}: they differ from it in {departures}.")
         todo = pieces.size_of(pieces.missing())
         pieces.output.check_space(medium.bytes_needed(settings, todo), "sampling")
@@ -106,7 +105,7 @@ class Sample(Job):
         stored = stored_settings(self.out, medium.kind) or {}
         chosen = {
             "precision": self.settings.precision or stored.get("precision", default_precision),
-            "protocol": None if protocols.departures(self.settings) else self.settings.protocol,
+            "protocol": None if medium.departures(self.settings) else self.settings.protocol,
         }
         settings = medium.resolve(self.settings).model_copy(update=chosen)
         source = {"weights": weights.named, "model": weights.description.model.model_dump(mode="json")}

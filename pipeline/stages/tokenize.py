@@ -46,11 +46,13 @@ class Tokenize(Job):
             "bos": tokenizer.bos,
             "eos": tokenizer.eos,
         }
+        stored, wanted = stored_settings(out, "tokens"), settings.validation_documents
+        if stored and wanted is None:
+            recorded["validation_documents"] = stored["validation_documents"]
         Output(out, "tokens", recorded, _MAY_CHANGE).check()
-        stored = stored_settings(out, "tokens")
-        split = Split(**stored["split"]) if stored else find_split(corpus, settings.validation_documents)
+        split = Split(**stored["split"]) if stored else find_split(corpus, wanted)
         training, validation = shards_of(corpus, split, settings.shard_bytes)
-        recorded["split"] = split._asdict()
+        recorded |= {"validation_documents": split.documents, "split": split._asdict()}
         return cls(
             out=out, recorded=recorded, corpus=corpus, shards=training + validation, training_shards=len(training)
         )

@@ -19,6 +19,7 @@ from pipeline.results.scores import RUN
 from pipeline.settings.base import validate
 from pipeline.settings.recipe import Recipe, combine, recipe_layers
 from pipeline.settings.site import Site
+from pipeline.settings.text import check_tokenizer
 from pipeline.settings.yaml_file import read_yaml
 from pipeline.shards.format import ShardManifest
 from pipeline.sweeps.file import Change, SweepFile, changes, folder_name
@@ -82,6 +83,8 @@ class Sweep:
 
         exists = to_run and (data / MANIFEST).is_file()
         shards = ShardManifest.read(data, "tokens" if recipe.is_text else "latents") if exists else None
+        if shards and recipe.is_text:
+            check_tokenizer(recipe.tokenize, data, shards.settings["tokenizer"])
         members = list(ahead(trained, to_run, threads=8, depth=16))
         for entry in file.runs:
             for run in find_runs(_among_runs(entry, site)):

@@ -1,5 +1,6 @@
 """A listed set of text files, cut into parts that can be read independently."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from infra.errors import UserError
 from infra.storage.files import Location
 from infra.telemetry.terminal import say
 from pipeline.manifests import fingerprint
+from pipeline.settings.site import SPLIT_NAMES
 from pipeline.settings.text import EMBEDDED_PROSE, TokenizeSettings
 from pipeline.sources.listing import list_files
 from pipeline.sources.source import DATA
@@ -23,6 +25,7 @@ _FORMATS: dict[str, Format] = {
     ".parquet": "parquet",
 }
 _PARTS_IN_A_SHARD = 16  # the part in which validation begins is read twice
+_TRAINING = {"train", "training"}
 _ABOUT_THE_DATA = ("readme", "license", "licence", "notice")
 
 
@@ -54,6 +57,7 @@ class Corpus:
         formats = {name: kind for name in sizes if (kind := _format_of(name, is_one_file))}
         if not formats:
             raise UserError(f"{location} holds no .txt, .jsonl, .parquet or .tar file, plain or compressed.")
+        _check_one_split(root, list(formats))
         if others := sizes.keys() - formats.keys():
             say(f"Passed over {len(others):,} files that are not documents, such as {root / min(others)}.")
         files = [Part(root / name, kind, sizes[name]) for name, kind in formats.items()]
@@ -73,6 +77,17 @@ class Corpus:
         else:
             texts = readers.lines(file, start, stop, self.column if kind == "jsonl" else None)
         return (readers.unix_lines(text) for text in texts if text and not text.isspace())
+
+
+def _check_one_split(root: Location, names: list[str]) -> None:
+    """Joined, a data set's test split would be trained on."""
+    words = {name: set(re.findall("[a-z]+", name.lower())) & SPLIT_NAMES for name in names}
+    held_out = [name for name in names if words[name] - _TRAINING]
+    if held_out and all(words.values()) and len(held_out) < len(names):
+        raise UserError(
+            f"{root} holds training files, and others such as {held_out[0]}. Give a file or folder with only the "
+            "training documents; the last of those are set aside for validation."
+        )
 
 
 def _format_of(path: str, was_named: bool) -> Format | None:

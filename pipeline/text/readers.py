@@ -9,7 +9,7 @@ import re
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any, Literal
 
 from infra.errors import UserError
@@ -168,10 +168,10 @@ class _StrictHeader(tarfile.TarInfo):
 def _decode(content: bytes, place: Callable[[], str]) -> str:
     if len(content) > LONGEST_DOCUMENT_BYTES:
         raise _too_long(place())
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{place()} is not UTF-8 text. Save it as UTF-8.") from None
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in content[:2]:  # UTF-16 without its mark would pass, with a NUL beside each letter
+            return content.decode("utf-8-sig")
+    raise UserError(f"{place()} is not UTF-8 text. Save it as UTF-8.")
 
 
 def _too_long(place: str) -> UserError:

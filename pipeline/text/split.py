@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from infra.errors import UserError
 from infra.telemetry import gauges
+from infra.telemetry.terminal import say
 from pipeline.text.corpus import Corpus
 
 MOST_VALIDATION_DOCUMENTS = 100_000
@@ -27,6 +28,7 @@ class Split(NamedTuple):
 
 def find_split(corpus: Corpus, wanted: int | None) -> Split:
     """It counts from the end, and only as far as it must."""
+    say("Counting the last documents, to set some aside for validation.")
     counts: list[int] = []
     total = 0
     for part in reversed(range(len(corpus.parts))):

@@ -24,7 +24,7 @@ from infra.launch.rank import Rank
 from infra.storage.files import Location
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.stages import TrainSettings
-from pipeline.settings.text import LangDiTSettings
+from pipeline.settings.text import LangDiTSettings, check_tokenizer
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.tokens import Sequences
 from pipeline.training.batches import Order, on_device_ahead
@@ -44,11 +44,7 @@ class Text(Subject):
         if not data.exists():
             raise UserError(f"{data} does not exist. Make it with `dit tokenize SOURCE {data} --tokenizer {wanted}`.")
         shards = ShardManifest.read(data, "tokens")
-        if (used := shards.settings["tokenizer"]) != wanted:
-            raise UserError(
-                f"The recipe is for the tokenizer {wanted}, but {data} was made with {used}. "
-                f"Tokenize with --tokenizer {wanted}, or train with --tokenizer {used}."
-            )
+        check_tokenizer(recipe.tokenize, data, shards.settings["tokenizer"])
         subject = cls(data, shards, recipe.langdit.config(shards.settings["vocabulary"]), recipe.langdit)
         if subject.config.formulation == "plaid" and recipe.train.global_batch < 2:
             raise UserError("Plaid needs a global batch of at least 2: one row for each of its two terms.")

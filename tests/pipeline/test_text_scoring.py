@@ -63,6 +63,7 @@ def test_genppl_equals_a_direct_calculation_at_any_batch_size(dit, scorer):
         assert score["genppl"] == pytest.approx(math.exp(sum(sums) / counted), rel=1e-4)
     assert (score["scored_tokens"], score["samples"]["count"], len(rows[-1])) == (counted, 7, 1024)
     assert score["entropy"] == pytest.approx(np.mean([entropy(row) for row in rows]))
+    assert any("1 samples are empty" in warning for warning in score["warnings"])
     assert read_json(*Path("3.jsonl.scores").iterdir()) == score
 
 
@@ -125,6 +126,9 @@ def test_text_and_image_settings_are_not_mixed_up(dit, trained_text, trained):
     run = trained_text["langflow"]
     plan = yaml.safe_load(dit.ok("sample", run, "out", dry_run=True).out)["sample"]
     assert (plan["count"], plan["steps"], plan["temperature"], plan["length"]) == (1024, 128, 1, 12)
+    paper = {"protocol": "langdit-128", "dry_run": True}
+    assert "protocol: langdit-128" in dit.ok("sample", trained_text["plaid"], "out", length=1024, **paper).out
+    assert "from it in length, sampler" in dit.ok("sample", trained_text["plaid"], "out", sampler="ddim", **paper).err
     assert "`guidance` is for models of images" in dit.refuses("sample", run, "out", guidance=2)
     assert "is for models of images" in dit.refuses("sample", run, "out", protocol="dit-guided")
     assert "`temperature` is for models of text" in dit.refuses("sample", trained, "out", temperature=0.9)
@@ -148,6 +152,7 @@ def test_langflows_file_samples_and_is_scored_on_wrapped_blocks(dit):
     flags = {"length": 8, "count": 3, "steps": 2, "mode": "frozen"}
     score = dit.json("nll", "released/model.safetensors", "tokens", **flags)
     assert (score["protocol"]["packing"], score["ppl"]) == ("wrapped", pytest.approx(math.exp(score["nll"])))
+    assert "of either sign" in score["warnings"][1]
     shutil.rmtree("released/model.safetensors.scores")
     again = dit.json("nll", "released/model.safetensors", "tokens", batch=1, ranks_per_node=2, **flags)
     assert again["nll"] == pytest.approx(score["nll"], rel=1e-4)
