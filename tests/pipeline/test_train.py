@@ -58,7 +58,7 @@ def test_checkpoints_get_the_usual_permissions(trained):
     ("flags", "message"),
     [
         ({"ranks_per_node": 3}, "8, does not divide among 3 ranks"),
-        ({"micro_batch": 3}, "3, does not divide the 8 images"),
+        ({"micro_batch": 3}, "3, does not divide the 8 examples"),
         ({"size": 64}, "is for 64 px, but"),
         ({"model.classes": 1000}, "1000 classes, but the data has 3"),
         ({"model.patch": 8}, "patch 8 must divide"),
