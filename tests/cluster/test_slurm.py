@@ -106,7 +106,9 @@ def test_text_goes_through_slurm_and_s3(site, dit, bucket):
     run, data = bucket / "runs/langdit-owt/run", bucket / "data/openwebtext-prose-bpe"
     job = output_of("sbatch", "--parsable", "--nodes=2", f"--wrap=exec dit nll {run} {data} --steps 2 --count 5 --json")
     assert final_state(job) == "COMPLETED"
-    two_nodes = json.loads(Path(f"slurm-{job}.out").read_text().splitlines()[-1])
+    two_nodes = json.loads(
+        next(line for line in Path(f"slurm-{job}.out").read_text().splitlines() if line.startswith("{"))
+    )
     remove_tree(run / "scores")
     assert dit.json("nll", run, data, steps=2, count=5, launcher="local")["nll"] == pytest.approx(
         two_nodes["nll"], rel=1e-4
