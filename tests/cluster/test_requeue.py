@@ -106,7 +106,7 @@ def test_every_kind_of_preemption_saves_and_requeues(site, command, dit, recipe,
     for kind in kinds:
         eventually(lambda kind=kind: checkpoints(Path(kind)))
     Path("slow").unlink()
-    dit.ok("train", recipe, out="undisturbed", launcher="local", **flags)
+    dit.ok("train", recipe, out="undisturbed", launcher="local", ranks_per_node=1, **flags)
     for kind in kinds:
         assert waiting[kind].wait() == 0
         assert read_json(f"{kind}/state.json")["restarts"] >= 1
