@@ -24,6 +24,15 @@ def ahead(work: Callable[[Item], Result], items: Iterable[Item], *, threads: int
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def one_behind(items: Iterable[Item]) -> Iterator[Item]:
+    """Each item only once the next has been made."""
+    held: list[Item] = []
+    for item in items:
+        yield from held
+        held = [item]
+    yield from held
+
+
 class Behind:
     """Runs one job at a time behind the caller's back. A job's failure is raised by the next call, or on leaving."""
 

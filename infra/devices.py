@@ -1,5 +1,6 @@
 """What a device can do."""
 
+import ctypes
 import os
 import shutil
 import sysconfig
@@ -42,13 +43,16 @@ class Hardware:
     """Of a GPU."""
     has_fast_bf16: bool
     missing_for_compile: str | None = None
+    runs_fp8: bool = True
+    """A CPU emulates it."""
     is_guess: bool = False
 
     @classmethod
     def here(cls) -> Self:
         device = default_device()
         memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-        return cls(device.type, memory, has_fast_bf16(device), _missing_for_compile(device))
+        runs_fp8 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+        return cls(device.type, memory, has_fast_bf16(device), _missing_for_compile(device), runs_fp8)
 
     @classmethod
     def typical(cls, gpu: bool) -> Self:
@@ -70,6 +74,13 @@ def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def keep_freed_memory() -> None:
+    """Have malloc reuse large blocks. Otherwise every step on a CPU faults all its tensors' pages in again."""
+    trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL(None)  # from malloc.h
+    libc.mallopt(trim_threshold, -1)
+    libc.mallopt(mmap_max, 0)
 
 
 def synchronize(device: torch.device) -> None:

@@ -23,6 +23,7 @@ RUN_MAY_CHANGE = (
     "train.zero",
     "train.precision",
     "train.compile",
+    "train.kernels",
     "train.cuda_graphs",
     "train.log_every",
     "train.checkpoint_every",

@@ -14,6 +14,9 @@ import yaml
 from hypothesis import settings
 from safetensors.torch import load_file
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+
 from tests.support import FIXTURES, TINY_RECIPE, TINY_TEXT_RECIPE, Dit, write_class_folders
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from dit.kernels import linear_gelu
+from dit.kernels import activation
+from dit.kernels.tuning import Tuning
 from dit.models.config import PAPER_MODELS
 from dit.models.vae import VAE
 from dit.objectives.langflow.loss import LangFlowLoss
@@ -88,21 +89,21 @@ def test_random_draws_equal_the_cpus():
 @torch.no_grad()
 def test_the_sampling_network_equals_float32():
     x, weight, bias = torch.randn(4, 64, 128), torch.randn(512, 128) / 11, torch.randn(512)
-    fused = linear_gelu.fused(*(tensor.to(CUDA, torch.bfloat16) for tensor in (x, weight, bias)))
-    assert relative_error(fused, linear_gelu.plain(x, weight, bias)) < 0.01
+    fused = activation.gelu_in_product(*(tensor.to(CUDA, torch.bfloat16) for tensor in (x, weight, bias)))
+    assert relative_error(fused, activation.plain(x @ weight.T + bias, gated=False)) < 0.01
     model, inputs = random_model(**WIDE), (torch.randn(4, 4, 16, 16), torch.arange(4) * 333, torch.arange(4))
     expected = model(*inputs)
-    tuned = prepare_for_sampling(model, CUDA, torch.bfloat16, compile=True)
+    tuned = prepare_for_sampling(model, CUDA, torch.bfloat16, Tuning(compile=True))
     assert relative_error(tuned(*(tensor.to(CUDA) for tensor in inputs)), expected) < 0.01
 
 
 def test_the_compiled_fp16_vae_equals_float32(tiny_vae):
     pixels = torch.from_numpy(np.stack([picture(seed, (64, 64)) for seed in range(4)]))
-    plain = VAE(str(tiny_vae), 0.18215, torch.device("cpu"), mixed=False, compile=False)
-    tuned = VAE(str(tiny_vae), 0.18215, CUDA, mixed=True, compile=True)
-    moments = plain.encode(pixels)
-    assert relative_error(tuned.encode(pixels), moments) < 0.01
-    assert relative_error(tuned.decode(moments[:, 0]), plain.decode(moments[:, 0])) < 0.01
+    plain = VAE(str(tiny_vae), 0.18215, torch.device("cpu"), mixed=False)
+    tuned = VAE(str(tiny_vae), 0.18215, CUDA, mixed=True, tuning=Tuning(compile=True))
+    moments = plain.encode(pixels).result()
+    assert relative_error(tuned.encode(pixels).result(), moments) < 0.01
+    assert relative_error(tuned.decode(moments[:, 0]).result(), plain.decode(moments[:, 0]).result()) < 0.01
 
 
 def test_the_default_run_resumes_and_samples(dit, recipe, latents, trained):
@@ -127,7 +128,7 @@ def test_text_gradients_equal_the_plain_models_and_a_step_never_waits(formulatio
         )
         expected = dict(zip(named, torch.autograd.grad(loss(model, batch)["loss"], list(named.values())), strict=True))
         adamw = AdamW(betas=(0.0, 0.999), apart=dict.fromkeys(model.float32_names(), Apart()))
-        model.cpu().compile_head = True
+        model.cpu().tune(Tuning(compile=True))
         with rank.gang():
             engine = Engine(model, loss, batch.split(8)[0], adamw, Execution(2, torch.bfloat16, 8, 2, True, True), rank)
             engine.step(batch.split(8), 0.0)

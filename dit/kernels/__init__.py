@@ -1,1 +1,1 @@
-"""Fused operations, each with a plain PyTorch definition that is also its CPU path."""
+"""Fused operations. Each has one plain PyTorch definition, which is also its CPU path; `gpu/` has the Triton code."""

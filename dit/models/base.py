@@ -5,8 +5,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from dit.kernels.tuning import Tunable, Tuning
 
-class Transformer(nn.Module):
+
+class Transformer(nn.Module, Tunable):
     """It is built from its config alone."""
 
     config: Any
@@ -19,6 +21,13 @@ class Transformer(nn.Module):
             model = cls(config)
         model.load_state_dict({name: weight.float() for name, weight in weights.items()}, assign=True)
         return model
+
+    def tune(self, tuning: Tuning) -> Self:
+        """The blocks are compiled by whoever runs them. Here `compile` is for what lies outside them."""
+        for module in self.modules():
+            if isinstance(module, Tunable):
+                module.tuning = tuning
+        return self
 
     def float32_names(self) -> list[str]:
         """The parameters that low precision would harm."""

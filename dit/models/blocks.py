@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from dit.kernels.residual_norm import modulate, residual_norm
+from dit.kernels.tuning import Tunable
 from dit.models.config import Conditioning
-from dit.models.layers import MLP, CrossAttention, LayerNorm, Modulation, PlainNorm, SelfAttention, modulate
+from dit.models.layers import MLP, CrossAttention, LayerNorm, Modulation, PlainNorm, SelfAttention
 
 
 class Style(NamedTuple):
@@ -21,25 +23,27 @@ class Style(NamedTuple):
 class Block(nn.Module):
     """It is called as block(tokens, condition)."""
 
-    def __init__(self, width: int, heads: int, dropout: float, style: Style = Style()) -> None:  # noqa: B008
+    def __init__(self, width: int, heads: int, dropout: float, style: Style = Style()) -> None:
         super().__init__()
         self.attention = SelfAttention(width, heads, bias=style.attention_bias, qk_norm=style.qk_norm)
         self.mlp = MLP(width)
         self.dropout = nn.Dropout(dropout)
 
 
-class AdaLNZeroBlock(Block):
+class AdaLNZeroBlock(Block, Tunable):
     """The condition shifts and scales each sublayer's input, and gates its output."""
 
-    def __init__(self, width: int, heads: int, dropout: float, style: Style = Style()) -> None:  # noqa: B008
+    def __init__(self, width: int, heads: int, dropout: float, style: Style = Style()) -> None:
         super().__init__(width, heads, dropout, style)
         self.modulation = Modulation(width, 6, style.condition_width)
         self.attention_norm, self.mlp_norm = style.norm(width), style.norm(width)
 
     def forward(self, h: Tensor, condition: Tensor, rotation: Tensor | None = None) -> Tensor:
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(condition)
-        h = h + gate1 * self.dropout(self.attention(modulate(self.attention_norm(h), shift1, scale1), rotation))
-        return h + gate2 * self.dropout(self.mlp(modulate(self.mlp_norm(h), shift2, scale2)))
+        h, x = residual_norm(h, self.attention_norm, shift1, scale1, self.tuning)
+        attended = self.dropout(self.attention(x, rotation))
+        h, x = residual_norm(h, self.mlp_norm, shift2, scale2, self.tuning, attended, gate1)
+        return h + gate2 * self.dropout(self.mlp(x))
 
 
 class AdaLNBlock(Block):

@@ -24,6 +24,11 @@ PAPER_MODELS = {
 }
 
 
+def mlp_width(width: int, gated: bool) -> int:
+    """SwiGLU has three matrices for two, so it takes two thirds of the width, to the nearest multiple of 16."""
+    return 16 * max(1, round(MLP_RATIO * width / 24)) if gated else MLP_RATIO * width
+
+
 class DiTConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 

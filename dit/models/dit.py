@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from dit.kernels.residual_norm import modulate
 from dit.models.base import Transformer
 from dit.models.blocks import BLOCKS, AdaLNZeroBlock
 from dit.models.config import LATENT_CHANNELS, DiTConfig
 from dit.models.embeddings import Float32Linear, TimeEmbedding, from_patches, position_table, to_patches
-from dit.models.layers import LayerNorm, Modulation, PlainNorm, modulate
+from dit.models.layers import LayerNorm, Modulation, PlainNorm
 
 
 class Head(nn.Module):

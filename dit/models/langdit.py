@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dit.kernels.residual_norm import modulate
 from dit.models.base import Transformer
 from dit.models.blocks import AdaLNZeroBlock, Style
 from dit.models.embeddings import Float32Linear, TimeEmbedding, rotation
 from dit.models.langdit_config import PLAID_LEVEL_FEATURES, LangDiTConfig
-from dit.models.layers import Modulation, RMSNorm, modulate
+from dit.models.layers import Modulation, RMSNorm
 from dit.models.logits import Logits, Vocabulary
 from dit.models.schedules import GumbelSchedule, MonotoneSchedule, alpha_sigma
 
@@ -76,7 +77,7 @@ class LangDiT(Transformer):
 
     def __init__(self, config: LangDiTConfig) -> None:
         super().__init__()
-        self.config, self.compile_head = config, False
+        self.config = config
         plaid = config.formulation == "plaid"
         norm = RMSNorm if config.rms_norm else partial(nn.LayerNorm, eps=1e-5, bias=False)
         style = Style(norm, config.condition_width, attention_bias=False, qk_norm=config.qk_norm)
@@ -124,7 +125,7 @@ class LangDiT(Transformer):
     def vocabulary(self) -> Vocabulary:
         codebook = self._on_sphere(self.embedding.detach() if self.config.detach_shortcut else self.embedding)
         joined, out = self.config.formulation == "langflow", self.head.out
-        return Vocabulary.of(out.weight, out.bias, codebook, joined=joined, compile=self.compile_head)
+        return Vocabulary.of(out.weight, out.bias, codebook, joined=joined, tuning=self.tuning)
 
     def float32_names(self) -> list[str]:
         """Near 4.7, bf16 moves in steps of 0.03, which no schedule could learn in. Plaid's codes are few and fine."""

@@ -2,47 +2,36 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dit.kernels.linear_gelu import linear_gelu
-from dit.models.config import MLP_RATIO
+from dit.kernels import query_key
+from dit.kernels.activation import activated
+from dit.kernels.attention import attend
+from dit.kernels.fp8 import Operand, linear
+from dit.kernels.query_key import by_head, queries_keys_values
+from dit.kernels.tuning import Tunable
+from dit.models.config import mlp_width
 
 LayerNorm = partial(nn.LayerNorm, eps=1e-6)
 PlainNorm = partial(nn.LayerNorm, eps=1e-6, elementwise_affine=False)
 RMSNorm = partial(nn.RMSNorm, eps=1e-6)
 
 
-def by_head(x: Tensor, heads: int) -> Tensor:
-    """To (batch, head, token, features)."""
-    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
-
-
-def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Rotary positions, in float32. A feature's partner is half a head away, and not its neighbour."""
-    (cos, sin), (first, second) = rotation, x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
-
-
-def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-
-
-class SelfAttention(nn.Module):
+class SelfAttention(nn.Module, Tunable):
     def __init__(self, width: int, heads: int, *, bias: bool = True, qk_norm: bool = False) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.qk_norm = heads, qk_norm
         self.qkv = nn.Linear(width, 3 * width, bias)
         self.out = nn.Linear(width, width, bias)
-        self.query_norm, self.key_norm = (RMSNorm(width // heads) if qk_norm else nn.Identity() for _ in range(2))
+        if qk_norm:
+            self.query_norm, self.key_norm = (nn.RMSNorm(width // heads, query_key.EPS) for _ in range(2))
 
-    def forward(self, x: Tensor, rotation: Tensor | None = None) -> Tensor:
-        query, key, value = (by_head(part, self.heads) for part in self.qkv(x).chunk(3, dim=-1))
-        query, key = self.query_norm(query), self.key_norm(key)
-        if rotation is not None:
-            query, key = rotate(query, rotation), rotate(key, rotation)
-        return self.out(attend(query, key, value))
+    def forward(self, x: Operand, rotation: Tensor | None = None) -> Tensor:
+        gains = (self.query_norm.weight, self.key_norm.weight) if self.qk_norm else None
+        qkv = linear(x, self.qkv.weight, self.qkv.bias, self.tuning.fp8)
+        mixed = attend(*queries_keys_values(qkv, self.heads, gains, rotation, self.tuning))
+        return linear(mixed, self.out.weight, self.out.bias, self.tuning.fp8)
 
 
 class CrossAttention(nn.Module):
@@ -56,14 +45,18 @@ class CrossAttention(nn.Module):
         return self.out(attend(*(by_head(part, self.heads) for part in parts)))
 
 
-class MLP(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.up = nn.Linear(width, MLP_RATIO * width)
-        self.down = nn.Linear(MLP_RATIO * width, width)
+class MLP(nn.Module, Tunable):
+    """`gated` makes it SwiGLU."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(linear_gelu(x, self.up.weight, self.up.bias))
+    def __init__(self, width: int, gated: bool = False) -> None:
+        super().__init__()
+        self.gated, hidden = gated, mlp_width(width, gated)
+        self.up = nn.Linear(width, (1 + gated) * hidden)
+        self.down = nn.Linear(hidden, width)
+
+    def forward(self, x: Operand) -> Tensor:
+        hidden = activated(x, self.up.weight, self.up.bias, self.gated, self.tuning)
+        return linear(hidden, self.down.weight, self.down.bias, self.tuning.fp8)
 
 
 class Modulation(nn.Linear):
@@ -75,8 +68,3 @@ class Modulation(nn.Linear):
 
     def forward(self, condition: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         return super().forward(F.silu(condition))[:, None].split(self.width, dim=-1)
-
-
-def modulate(normal: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    # Not normal * (1 + scale): in bf16, 1 + scale rounds a small scale away.
-    return (normal + shift).addcmul(normal, scale)

@@ -14,6 +14,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from dit.kernels.tuning import Tuning
+from dit.kernels.vocabulary import KERNELS, slope_and_surprisal, softmax, softmax_and_entropy
+
 LOGITS_AT_ONCE = {"cuda": 400_000_000, "cpu": 32_000_000}
 _ALIGNMENT = 64  # products are much slower with an odd number of words
 _IMPOSSIBLE = -1e30
@@ -28,10 +31,10 @@ class Vocabulary:
     bias: Tensor
     codebook: Tensor
     trained_columns: int
-    compile: bool
+    tuning: Tuning
 
     @classmethod
-    def of(cls, weight: Tensor, bias: Tensor, codebook: Tensor, *, joined: bool, compile: bool) -> Self:
+    def of(cls, weight: Tensor, bias: Tensor, codebook: Tensor, *, joined: bool, tuning: Tuning) -> Self:
         """`joined` makes one product of two, [h ; coefficient z] [W ; C]^T, with the shortcut in the weights' type."""
         size, width = weight.shape
         padding = -size % _ALIGNMENT
@@ -40,7 +43,7 @@ class Vocabulary:
             width += codebook.shape[1] * codebook.requires_grad
             weight = torch.cat([weight, codebook], dim=1)
         matrix, codebook = (F.pad(rows, (0, 0, 0, padding)) for rows in (weight, codebook))
-        return cls(size, matrix, F.pad(bias, (0, padding), value=_IMPOSSIBLE), codebook, width, compile)
+        return cls(size, matrix, F.pad(bias, (0, padding), value=_IMPOSSIBLE), codebook, width, tuning)
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,11 @@ class Logits:
 
     def estimate(self, temperature: float = 1.0) -> Tensor:
         """xhat = softmax(logits / temperature) C."""
-        return self._by_chunks(_estimate, constants=(temperature,))[0]
+        return self._by_chunks(_estimate, constants=(self._kernel(softmax), temperature))[0]
 
     def gated_estimate(self) -> Tensor:
         """xhat times 1 - entropy / ln V, so that a guess counts for as much as it is sure."""
-        estimate, entropy = self._by_chunks(_estimate_and_entropy)
+        estimate, entropy = self._by_chunks(_estimate_and_entropy, constants=(self._kernel(softmax_and_entropy),))
         return estimate * (1 - entropy / math.log(self.vocabulary.size)).clamp(0, 1)[..., None]
 
     def surprisal_and_estimate(self, tokens: Tensor) -> tuple[Tensor, ...]:
@@ -79,13 +82,17 @@ class Logits:
         if self.shortcut is not None or not torch.is_grad_enabled():
             (surprisal,) = self._by_chunks(_surprisal, tokens)
             return surprisal.mean(), surprisal.detach()
-        kernel = _compiled(_surprisal_and_slope) if vocabulary.compile else _surprisal_and_slope
+        kernel = _compiled(slope_and_surprisal) if vocabulary.tuning.compile else slope_and_surprisal
+        kernel = KERNELS[slope_and_surprisal] if vocabulary.tuning.kernels else kernel
         inputs = (self.features.flatten(0, 1), vocabulary.matrix, vocabulary.bias, tokens.flatten())
         mean, surprisal = _CrossEntropy.apply(*inputs, vocabulary.trained_columns, self._chunk_tokens, kernel)
         return mean, surprisal.view(tokens.shape)
 
     def sparing_codebook(self, rows: Tensor) -> Self:
         return replace(self, trains_codebook=(~rows)[:, None].expand(self.features.shape[:2]))
+
+    def _kernel(self, plain: Callable) -> Callable:
+        return KERNELS[plain] if self.vocabulary.tuning.kernels and not torch.is_grad_enabled() else plain
 
     @property
     def _chunk_tokens(self) -> int:
@@ -95,7 +102,7 @@ class Logits:
         """A backward pass makes each chunk's logits again."""
         vocabulary, shape = self.vocabulary, self.features.shape[:2]
         weights = (vocabulary.matrix, vocabulary.bias, vocabulary.codebook)
-        run: Callable = _compiled(_reduce_chunk) if vocabulary.compile else _reduce_chunk
+        run: Callable = _compiled(_reduce_chunk) if vocabulary.tuning.compile else _reduce_chunk
         by_token = [
             x if x is None else x.flatten(0, 1) for x in (self.features, self.shortcut, self.trains_codebook, tokens)
         ]
@@ -130,51 +137,40 @@ def _reduce_chunk(
     trains_codebook: Tensor | None,
     tokens: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    logits = F.linear(features, matrix, bias).float()
+    logits = F.linear(features, matrix, bias)
     if trains_codebook is None or shortcut is None:
-        logits = logits if shortcut is None else logits.addmm(shortcut, codebook.T)
+        logits = logits if shortcut is None else logits.float().addmm(shortcut, codebook.T)
         return reduce(logits, lambda p: (p.to(codebook.dtype) @ codebook).float(), tokens, *constants)
     # Beside the codebook stands a detached twin, and each token uses one of the two.
     twins, live = torch.cat([codebook, codebook.detach()], dim=1), trains_codebook[:, None]
-    logits = logits.addmm(torch.cat([shortcut * live, shortcut * ~live], dim=1), twins.T)
+    logits = logits.float().addmm(torch.cat([shortcut * live, shortcut * ~live], dim=1), twins.T)
     return reduce(logits, lambda p: torch.where(live, *(p @ twins).chunk(2, dim=1)), tokens, *constants)
 
 
 def _identity(logits: Tensor, *_: Any) -> tuple[Tensor]:
-    return (logits,)
+    return (logits.float(),)
 
 
 def _argmax(logits: Tensor, *_: Any) -> tuple[Tensor]:
     return (logits.argmax(1),)
 
 
-def _estimate(logits: Tensor, mix: Callable, _: None, temperature: float) -> tuple[Tensor]:
-    return (mix((logits if temperature == 1 else logits / temperature).softmax(1)),)
+def _estimate(logits: Tensor, mix: Callable, _: None, softmax: Callable, temperature: float) -> tuple[Tensor]:
+    return (mix(softmax(logits, temperature)),)
 
 
-def _estimate_and_entropy(logits: Tensor, mix: Callable, _: None) -> tuple[Tensor, Tensor]:
-    log_p = logits.log_softmax(1)
-    p = log_p.exp()
-    return mix(p), -torch.linalg.vecdot(p, log_p)
+def _estimate_and_entropy(logits: Tensor, mix: Callable, _: None, softmax: Callable) -> tuple[Tensor, Tensor]:
+    p, entropy = softmax(logits)
+    return mix(p), entropy
 
 
 def _surprisal(logits: Tensor, _: Callable, tokens: Tensor) -> tuple[Tensor]:
-    return (F.cross_entropy(logits, tokens, reduction="none"),)
+    return (F.cross_entropy(logits.float(), tokens, reduction="none"),)
 
 
 def _surprisal_and_estimate(logits: Tensor, mix: Callable, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    log_p = logits.log_softmax(1)
+    log_p = logits.float().log_softmax(1)
     return -log_p.gather(1, tokens[:, None])[:, 0], mix(log_p.exp())
-
-
-def _surprisal_and_slope(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """-ln p[token], and its gradient in the logits: p, less one at the token."""
-    log_p, index = logits.float().log_softmax(1), tokens[:, None]
-    surprisal = -log_p.gather(1, index)
-    if torch.compiler.is_compiling():  # the comparison fuses into the one pass, where a scatter would not
-        is_token = torch.arange(logits.shape[1], device=logits.device) == index
-        return surprisal[:, 0], (log_p.exp() - is_token.float()).to(logits.dtype)
-    return surprisal[:, 0], log_p.exp_().scatter_(1, index, (-surprisal).expm1()).to(logits.dtype)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -188,7 +184,7 @@ class _CrossEntropy(torch.autograd.Function):
         bias_slope = torch.zeros_like(bias, dtype=torch.float32)
         surprisals, x_slopes = [], []
         for rows, targets in zip(x.split(chunk), tokens.split(chunk), strict=True):
-            surprisal, slope = kernel(F.linear(rows, matrix, bias), targets)
+            slope, surprisal = kernel(F.linear(rows, matrix, bias), targets)
             surprisals.append(surprisal)
             x_slopes.append(slope @ matrix)
             matrix_slope += slope.T @ rows[:, :columns]

@@ -63,6 +63,8 @@ class Description(BaseModel, frozen=True):
     step: int | None = None
     latents: Latents = Latents()
     tokens: Tokens | None = None
+    trained_in_fp8: bool = False
+    """For any of its steps."""
 
 
 def describe(file: PathLike, metadata: dict[str, str]) -> Description:

@@ -39,11 +39,18 @@ class ShardOptimizer(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, parameters: list[Tensor], apart: Mapping[str, Tensor], adamw: AdamW, device: torch.device, compile: bool
+        self,
+        parameters: list[Tensor],
+        apart: Mapping[str, Tensor],
+        adamw: AdamW,
+        device: torch.device,
+        compile: bool,
+        summed: int,
     ) -> None:
+        """The shard's gradient is the sum over `summed` ranks, and their mean is wanted."""
         # One group: ZeRO calls `step` once for each, and the norm and the skip need the whole gradient at once.
         super().__init__(parameters, {"lr": 0.0})
-        self.adamw, self._compiled = adamw, compile
+        self.adamw, self._compiled, self._summed = adamw, compile, summed
         self.apart = {name: {"raw": w} | {key: torch.zeros_like(w) for key in STATE_KEYS} for name, w in apart.items()}
         self.updates = torch.zeros((), dtype=torch.float64, device=device)
         self.gradient_norm = torch.zeros((), device=device)
@@ -61,11 +68,11 @@ class ShardOptimizer(torch.optim.Optimizer):
             return
 
         squares = torch.stack([self._sum_of_squares(piece) for piece in self._pieces(shard.grad)]).sum()
-        squares, gradients = self._reduce(squares)
+        squares, gradients = self._reduce(squares / self._summed**2)
         self.gradient_norm = squares.sqrt()
         finite = self.gradient_norm.isfinite()
         self.updates += finite
-        rates = self._rates(group["lr"], self.adamw.weight_decay, finite)
+        rates = self._rates(group["lr"], self.adamw.weight_decay, finite, self._summed)
         tensors = (shard.detach(), shard.grad, *(state[key] for key in STATE_KEYS))
         for pieces in zip(*map(self._pieces, tensors), strict=True):
             self._update(*pieces, rates)
@@ -89,7 +96,7 @@ class ShardOptimizer(torch.optim.Optimizer):
         """Uncompiled, each operation is a pass of its own. On a CPU, small pieces keep those passes in the cache."""
         return (flat,) if self._compiled or flat.is_cuda else flat.split(_CPU_PIECE)
 
-    def _rates(self, learning_rate: float, weight_decay: float, finite: Tensor) -> Tensor:
+    def _rates(self, learning_rate: float, weight_decay: float, finite: Tensor, summed: int = 1) -> Tensor:
         """The update's scalars, worked out in float64. A skipped step moves everything at a rate of zero."""
         adamw, (beta1, beta2) = self.adamw, self.adamw.betas
         go, n = finite.double(), self.updates.clamp(min=1)
@@ -99,7 +106,7 @@ class ShardOptimizer(torch.optim.Optimizer):
         ema_rate = (9 / (10 + n)).clamp(min=1 - adamw.ema_decay) if adamw.ema_ramp else 1 - adamw.ema_decay
         return torch.stack(
             [
-                torch.where(finite, clip, 0),
+                torch.where(finite, clip / summed, 0),
                 go * (1 - beta1),
                 go * (1 - beta2),
                 1 - go * (learning_rate * weight_decay),

@@ -20,7 +20,6 @@ from infra.launch.rank import Rank
 
 Batch = TypeVar("Batch")
 PARTS = ("raw", *STATE_KEYS)
-_LARGEST_BUCKET = 200_000_000  # values; a vocabulary makes one flat parameter far larger than the others
 
 
 @dataclass(frozen=True)
@@ -73,8 +72,9 @@ class Engine(Generic[Batch]):
             gathered_per_pass=execution.zero == 3,
         )
         flats = list(self._model.parameters())
-        self._optimizer = ShardOptimizer([*flats], self._model.apart, adamw, rank.device, execution.compile)
-        config = _config(execution, rank.count, largest_flat=max(flat.numel() for flat in flats))
+        summed = 1 if execution.zero == 3 else rank.count
+        self._optimizer = ShardOptimizer([*flats], self._model.apart, adamw, rank.device, execution.compile, summed)
+        config = _config(execution, rank.count, block=flats[-1].numel(), largest_flat=max(map(torch.numel, flats)))
         self._engine, *_ = self._deepspeed.initialize(model=self._model, optimizer=self._optimizer, config=config)
         self._sums = [_Float32Sum(flat) for flat in flats if execution.zero == 1 and execution.accumulation > 1]
 
@@ -179,11 +179,13 @@ class _Float32Sum:
         self.total.zero_()
 
 
-def _config(execution: Execution, ranks: int, largest_flat: int) -> dict[str, Any]:
-    bucket = max(largest_flat, min(4 * largest_flat, _LARGEST_BUCKET))
-    zero: dict[str, Any] = {"stage": execution.zero, "reduce_bucket_size": bucket, "overlap_comm": False}
+def _config(execution: Execution, ranks: int, block: int, largest_flat: int) -> dict[str, Any]:
+    # A block is a bucket: it is reduced while the one before it runs backward, and nothing has to be concatenated.
+    # Overlap makes the host wait once in each backward pass, which a lone rank is spared.
+    zero: dict[str, Any] = {"stage": execution.zero, "reduce_bucket_size": block, "overlap_comm": ranks > 1}
     if execution.zero == 3:
         zero |= {
+            "reduce_bucket_size": largest_flat,
             # Hold two blocks at a time; the defaults would keep a billion parameters gathered.
             "stage3_max_live_parameters": 2 * largest_flat,
             "stage3_prefetch_bucket_size": largest_flat,
@@ -194,10 +196,12 @@ def _config(execution: Execution, ranks: int, largest_flat: int) -> dict[str, An
         }
     else:
         zero["compute_grad_norm"] = False  # DeepSpeed's waits for the device; the optimizer takes its own
+        zero["contiguous_gradients"] = ranks * execution.accumulation > 1  # two copies that only a sum needs
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": execution.micro_batch,
         "gradient_accumulation_steps": execution.accumulation,
         "gradient_clipping": 0.0,  # the default is 1
+        "gradient_allreduce_op": "mean" if execution.zero == 3 else "sum",  # the optimizer divides, in its one pass
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
         "bf16": {"enabled": execution.dtype == torch.bfloat16, "check_grad_overflow": False},

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 
+from infra.devices import keep_freed_memory
 from infra.launch.jobs import Job, Machines
 from infra.launch.placement import Placement
 from infra.launch.rank import Rank
@@ -47,6 +48,8 @@ class Watch:
             os.chdir(self.folder)  # a Ray worker starts in a folder of its own
         if rank.device.type == "cuda":
             torch.cuda.set_device(rank.device)
+        else:
+            keep_freed_memory()
         s3.be_patient()
         gauges.reset()
         serving = self.exporter.serving(first + rank.index) if self.exporter else nullcontext()

@@ -19,7 +19,8 @@ def _rows(record: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _weights(weights: dict[str, Any]) -> tuple[str, str]:
     step = f" at step {weights['step']:,}" if weights["step"] else ""
-    return "weights", f"{weights['kind']}{step}, sha256 {weights['sha256'][:12]}"
+    fp8 = ", trained in fp8" if weights.get("trained_in_fp8") else ""
+    return "weights", f"{weights['kind']}{step}{fp8}, sha256 {weights['sha256'][:12]}"
 
 
 def _genppl(record: dict[str, Any]) -> list[tuple[str, str]]:

@@ -47,14 +47,15 @@ class Run(Recipe, Launched):
         from infra.launch.execute import foresee
         from pipeline.results.report import refresh_report
         from pipeline.stages.chains import Chains, check_references, prepare
-        from pipeline.stages.choices import choose_compile
+        from pipeline.stages.choices import check_precision, choose_tuning
         from pipeline.stages.train import plan_execution
         from pipeline.trials import Variant, to_train
 
         # What a late stage would refuse is refused now, not after weeks of training.
         (encode, config), machines = prepare(recipe, source, data), foresee(placement)
         plan_execution(recipe.train, config, machines)
-        choose_compile(recipe.sample.compile, machines.hardware)
+        choose_tuning(recipe.sample, machines.hardware, gflops=0)
+        check_precision(recipe.sample.precision, config.width, machines.hardware)
         trial = to_train(name, recipe, [Variant("", recipe)], data, out / RUN, out / SAMPLES)
         trial.check_sampling(config)
         (train,) = Chains(site, source, _report_by_jobs(out, placement)).of(trial)

@@ -37,13 +37,14 @@ class Measurement:
     def conditions(self) -> dict[str, Any]:
         """Two scores compare only if these are equal, apart from the one that a figure varies."""
         sampling, record = self.score.sampling, self.score.record
+        network = {"weights": sampling["weights"]["kind"], "sampled_in_fp8": sampling["precision"] == "fp8"}
         if self.score.is_text:
             shared = ("count", "length", "sampler", "steps", "temperature", "seed")
             scorer = {f"scorer_{key}": record["scorer"][key] for key in ("name", "sha256", "counting")}
-            return {name: sampling[name] for name in shared} | {"weights": sampling["weights"]["kind"]} | scorer
+            return {name: sampling[name] for name in shared} | network | scorer
         names = ("count", "size", "sampler", "steps", "guidance", "guided_channels", "decoder", "labels", "classes")
         return {name: sampling[name] for name in (*names, "seed")} | {
-            "weights": sampling["weights"]["kind"],
+            **network,
             "features": record["features"]["name"],
             "features_sha256": record["features"]["sha256"],
             "reference": record["reference"]["location"],

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dit.models.config import DiTConfig
 from dit.models.dit import DiT
-from dit.models.vae import VAE, vae_folder
+from dit.models.vae import VAE, Pending, vae_folder
 from dit.objectives.ddpm.chain import Chain
 from dit.objectives.ddpm.generate import generate
 from dit.randomness import RowRandom
@@ -62,7 +62,7 @@ class Images(Medium):
 
     def maker(self, model: DiT, settings: SampleSettings, device: torch.device) -> Maker:
         scale, mixed = self.description.latents.scale, settings.precision != "fp32"
-        vae = VAE(str(settings.decoder), scale, device, mixed=mixed, compile=bool(settings.compile))
+        vae = VAE(str(settings.decoder), scale, device, mixed=mixed, tuning=model.tuning)
         chain = Chain(settings.steps, device)
 
         def make(rows: Tensor) -> Iterator[Example]:
@@ -76,10 +76,14 @@ class Images(Medium):
                 guidance=settings.guidance,
                 guided_channels=settings.guided_channels,
             )
-            made = zip(rows.tolist(), labels.tolist(), vae.decode(latents).cpu().numpy(), strict=True)
-            return (Example(f"{index:06d}", label, images.to_payload(pixels)) for index, label, pixels in made)
+            return _examples(rows, labels, vae.decode(latents))
 
         return make
+
+
+def _examples(rows: Tensor, labels: Tensor, decoded: Pending) -> Iterator[Example]:
+    for index, label, pixels in zip(rows.tolist(), labels.tolist(), decoded.result().numpy(), strict=True):
+        yield Example(f"{index:06d}", label, images.to_payload(pixels))
 
 
 def choose_labels(settings: SampleSettings, description: Description, indices: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ class Text(Medium):
             raise UserError(
                 f"{tokenizer.name} is not the tokenizer that this model was trained with. Give that as --decoder."
             )
-        model.compile_head, dtype = bool(settings.compile), np.min_scalar_type(self._config.vocabulary - 1)
+        dtype = np.min_scalar_type(self._config.vocabulary - 1)
 
         def make(rows: Tensor) -> Iterator[Example]:
             tokens = generate_text(

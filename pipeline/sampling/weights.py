@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from dit.kernels.tuning import Tuning
 from dit.models.base import Transformer
 from dit.weights import native
 from dit.weights.loading import load_weights
@@ -29,6 +30,7 @@ class Weights(NamedTuple):
             "kind": described.kind,
             "step": described.step,
             "sha256": self.sha256,
+            "trained_in_fp8": described.trained_in_fp8,
         }
 
     def load(self) -> Any:
@@ -62,9 +64,9 @@ def _read(file: Location, version: tuple[int, int], ema: bool, heads: int | None
     return loaded.description, loaded.sha256
 
 
-def prepare_for_sampling(model: Model, device: torch.device, dtype: torch.dtype, compile: bool) -> Model:
-    model = model.cast_weights(dtype).to(device).eval().requires_grad_(False)
-    if compile:
+def prepare_for_sampling(model: Model, device: torch.device, dtype: torch.dtype, tuning: Tuning) -> Model:
+    model = model.cast_weights(dtype).to(device).eval().requires_grad_(False).tune(tuning)
+    if tuning.compile:
         for block in model.blocks:  # they share one compilation, where the whole model would take minutes
             block.compile(fullgraph=True, dynamic=False)
     return model

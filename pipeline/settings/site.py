@@ -110,6 +110,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "dit-suite"
 
 
+def compiled_folder() -> Path:
+    return cache_folder() / "compiled"
+
+
 def site_file() -> Path:
     return Path(os.environ.get("DIT_SITE") or "~/.config/dit-suite/site.yaml").expanduser()
 

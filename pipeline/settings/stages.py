@@ -11,11 +11,18 @@ from pipeline.settings.base import LocalPath, Settings, validate
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 ImageSize = Annotated[int, Field(gt=0, le=2048, multiple_of=PIXELS_PER_LATENT)]
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["fp32", "bf16", "fp8"]
 _DDPM_STEPS = 1000
 
 
-class EncodeSettings(Settings):
+class Tuned(Settings):
+    compile: bool | None = None
+    """Use torch.compile. Default: on a GPU, and on a CPU for long work."""
+    kernels: bool = False
+    """On a GPU, use our Triton kernels. Run `make test-gpu` first."""
+
+
+class EncodeSettings(Tuned):
     size: ImageSize = 256
     """Side of the square crop, in pixels."""
     vae: str = DEFAULT_VAE
@@ -28,8 +35,6 @@ class EncodeSettings(Settings):
     """Leave out images that cannot be decoded, and list them in the manifest."""
     batch: PositiveInt | None = None
     """Views in one call of the VAE. Default: by device and size."""
-    compile: bool | None = None
-    """Use torch.compile. Default: on a GPU."""
 
 
 class ModelSettings(Settings):
@@ -71,7 +76,7 @@ class ModelSettings(Settings):
         )
 
 
-class TrainSettings(Settings):
+class TrainSettings(Tuned):
     steps: PositiveInt = 400_000
     """Train up to this step. A higher value extends a finished run."""
     global_batch: PositiveInt = 256
@@ -103,9 +108,7 @@ class TrainSettings(Settings):
     zero: Literal[1, 2, 3] = 2
     """ZeRO stage: shard the optimizer (1), also the gradients (2), also the weights (3)."""
     precision: Precision | None = None
-    """Of the working weights; the optimizer and EMA are always fp32. Default: bf16 where the hardware has it."""
-    compile: bool | None = None
-    """Compile the blocks and the optimizer. Default: on a GPU."""
+    """Of the working weights; fp8 is bf16 with the blocks' products in fp8. Default: bf16 where the hardware has it."""
     cuda_graphs: bool = True
     """Replay each block as a CUDA graph, on a GPU under ZeRO 1 or 2."""
     log_every: PositiveInt = 100
@@ -143,7 +146,7 @@ ProtocolName = Literal[
 ]
 
 
-class SampleSettings(Settings):
+class SampleSettings(Tuned):
     protocol: ProtocolName | None = None
     """The settings of one of the paper's experiments. Flags override them."""
     count: PositiveInt = 100
@@ -175,15 +178,13 @@ class SampleSettings(Settings):
     heads: PositiveInt | None = None
     """For a file in the authors' format whose width is none of the paper's."""
     precision: Precision | None = None
-    """With bf16 the decoder uses mixed precision too. Default: bf16 where the hardware has it."""
+    """Below fp32 the decoder uses mixed precision too. Default: bf16 where the hardware has it."""
     npz: bool = False
     """Also write samples.npz, for ADM's evaluator."""
     shard_size: PositiveInt = 256
     """Samples in a shard. For text the default is 32."""
     batch: PositiveInt | None = None
     """Samples denoised at once. Default: by device and model."""
-    compile: bool | None = None
-    """Use torch.compile. Default: on a GPU."""
 
     def check_for_text(self, formulation: str) -> None:
         self._refuse(("guidance", "classes", "npz"), "dit-", "images")

@@ -2,22 +2,37 @@
 
 import torch
 
+from dit.kernels import fp8
+from dit.kernels.tuning import Tuning
 from infra.devices import Hardware
 from infra.errors import UserError
-from pipeline.settings.stages import Precision
+from pipeline.settings.stages import Precision, Tuned
 
-DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
+"""Of the working weights and the activations."""
+
+LONG_ON_A_CPU = 100_000
+"""Gflops of work, some ten minutes on two cores, over which compiling repays its minute."""
 
 
 def choose_precision(requested: Precision | None, hardware: Hardware) -> Precision:
     return requested or ("bf16" if hardware.has_fast_bf16 else "fp32")
 
 
-def choose_compile(requested: bool | None, hardware: Hardware) -> bool:
-    compile = hardware.kind == "cuda" if requested is None else requested
-    if compile and hardware.missing_for_compile:
+def check_precision(precision: Precision | None, width: int, hardware: Hardware) -> None:
+    if precision == "fp8" and not hardware.runs_fp8:
+        raise UserError("fp8 needs a GPU of compute capability 8.9 or later, such as an H100. Use --precision bf16.")
+    if precision == "fp8" and width % fp8.ALIGNMENT:
+        raise UserError(f"fp8 needs a width that is a multiple of {fp8.ALIGNMENT}, not {width}. Use --precision bf16.")
+
+
+def choose_tuning(settings: Tuned, hardware: Hardware, gflops: float, precision: Precision | None = None) -> Tuning:
+    on_gpu, missing = hardware.kind == "cuda", hardware.missing_for_compile
+    compile = on_gpu or (gflops > LONG_ON_A_CPU and not missing) if settings.compile is None else settings.compile
+    tuning = Tuning(compile, kernels=settings.kernels and on_gpu, fp8=precision == "fp8")
+    if (tuning.compile or tuning.kernels) and missing:
         raise UserError(
-            f"Compiling needs {hardware.missing_for_compile}. Install them, or turn compiling off, which is slower: "
-            "--no-compile, or `compile: false` in the recipe or site file."
+            f"Compiling needs {missing}. Install them, or turn compiling off, which is slower: "
+            "--no-compile and no --kernels, or `compile: false` in the recipe or site file."
         )
-    return compile
+    return tuning

@@ -1,6 +1,5 @@
 """Images to latent shards."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -9,27 +8,30 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from dit.models.vae import VAE, vae_folder
+from dit.kernels.tuning import Tuning
+from dit.models.vae import VAE, Pending, vae_folder
 from dit.weights.native import LATENT_SCALE
-from infra.background import Behind, ahead
+from infra.background import Behind, ahead, one_behind
+from infra.compiled import CompiledCode
 from infra.errors import UserError
 from infra.launch.jobs import Job, Machines, Plan
 from infra.launch.rank import Rank
 from infra.storage.files import Location
 from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
-from pipeline.costs import latent_bytes
+from pipeline.costs import encoding_gflops, latent_bytes
 from pipeline.folders import Output
 from pipeline.manifests import fingerprint
+from pipeline.settings.site import compiled_folder
 from pipeline.settings.stages import EncodeSettings
 from pipeline.shards import latents
 from pipeline.shards.format import Example, shard_name
 from pipeline.shards.pieces import Guard, Pieces, count_receipts
 from pipeline.sources.pixels import Unreadable
 from pipeline.sources.source import Source
-from pipeline.stages.choices import choose_compile
+from pipeline.stages.choices import choose_tuning
 
-_MAY_CHANGE = ("source.location", "skip_unreadable", "batch", "compile")
+_MAY_CHANGE = ("source.location", "skip_unreadable", "batch", "compile", "kernels")
 _S3_REQUESTS_AT_ONCE = 32
 
 
@@ -75,7 +77,8 @@ class Encode(Job):
         pieces.output.check_space(needed, "encoding")
         hardware = machines.hardware
         mixed = settings.precision == "mixed" and (hardware.kind == "cuda" or hardware.has_fast_bf16)
-        encoder = _Encoder(source, settings, pieces, mixed, choose_compile(settings.compile, hardware))
+        tuning = choose_tuning(settings, hardware, encoding_gflops(settings.size, len(source.entries)))
+        encoder = _Encoder(source, settings, pieces, mixed, tuning)
         names = [source.classes[label] for label in sorted({entry.label for entry in source.entries})]
         say(
             f"Encoding {todo:,} images at {settings.size} px from {source.location} into {self.out} "
@@ -125,41 +128,43 @@ class _Encoder:
     settings: EncodeSettings
     pieces: Pieces
     mixed: bool
-    compile: bool
+    tuning: Tuning
 
     def run(self, missing: list[int], guard: Guard, rank: Rank) -> None:
         settings, mine, keys = self.settings, rank.share(missing), self.source.keys()
         indices = [index for piece in mine for index in self.pieces.indices(piece)]
         if not settings.skip_unreadable and (unreadable := self.source.unreadable(indices, show=rank.is_leader)):
             raise _refusal(unreadable)
-        vae = VAE(settings.vae, LATENT_SCALE, rank.device, mixed=self.mixed, compile=self.compile, batch=settings.batch)
+        vae = VAE(settings.vae, LATENT_SCALE, rank.device, mixed=self.mixed, tuning=self.tuning, batch=settings.batch)
         batch = max(1, vae.batch_for(settings.size) // latents.VIEWS)
         threads = _S3_REQUESTS_AT_ONCE if self.source.is_remote else min(rank.cores, 16)
         decoded = ahead(self._decode, indices, threads=threads, depth=4 * batch + 16)
 
+        work = (settings.size, batch, self.mixed, self.tuning)
+        compiled = CompiledCode(compiled_folder(), work, rank, enabled=self.tuning.compile)
         with Behind() as writer, rank.progress("Images", len(indices)) as advance:
             for piece in mine:
-                examples: list[Example] = []
-                skipped: list[str] = []
-                for start in self.pieces.indices(piece)[::batch]:
-                    group = range(start, min(start + batch, self.pieces.indices(piece).stop))
-                    images = dict(zip(group, islice(decoded, len(group)), strict=True))
-                    skipped += [self.source.entries[index].name for index, image in images.items() if image is None]
-                    examples += self._encode(vae, images, keys)
+                own, examples, skipped = self.pieces.indices(piece), [], []
+                groups = (own[start : start + batch] for start in range(0, len(own), batch))
+                started = (self._start(vae, group, list(islice(decoded, len(group)))) for group in groups)
+                for group, images, moments in one_behind(started):  # so that the device always has a batch
+                    pairs = moments.result().unflatten(0, (-1, latents.VIEWS)).half().numpy()
+                    for index, image, pair in zip(group, images, pairs, strict=True):
+                        if image is None:
+                            skipped.append(self.source.entries[index].name)
+                        else:
+                            examples.append(
+                                Example(keys[index], self.source.entries[index].label, latents.to_payload(pair))
+                            )
                     advance(len(group))
-                inputs = _inputs(self.source, self.pieces.indices(piece))
-                writer.start(partial(self.pieces.write, piece, examples, guard, inputs, skipped))
+                compiled.keep()
+                writer.start(partial(self.pieces.write, piece, examples, guard, _inputs(self.source, own), skipped))
 
-    def _encode(self, vae: VAE, images: dict[int, np.ndarray | None], keys: list[str]) -> Iterator[Example]:
+    def _start(self, vae: VAE, group: range, images: list[np.ndarray | None]) -> tuple[range, list, Pending]:
         blank = np.zeros((self.settings.size, self.settings.size, 3), np.uint8)  # keeps the compiled batch's shape
-        pixels = torch.from_numpy(np.stack([blank if image is None else image for image in images.values()]))
-        pixels = pixels.to(vae.device)
+        pixels = torch.from_numpy(np.stack([blank if image is None else image for image in images])).to(vae.device)
         # The mirror image is encoded too: mirroring a latent gives something quite different.
-        views = torch.stack([pixels, pixels.flip(2)], dim=1)
-        moments = vae.encode(views.flatten(0, 1)).unflatten(0, (-1, latents.VIEWS)).half().cpu().numpy()
-        for (index, image), pair in zip(images.items(), moments, strict=True):
-            if image is not None:
-                yield Example(keys[index], self.source.entries[index].label, latents.to_payload(pair))
+        return group, images, vae.encode(torch.stack([pixels, pixels.flip(2)], dim=1).flatten(0, 1))
 
     def _decode(self, index: int) -> np.ndarray | None:
         try:

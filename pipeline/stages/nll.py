@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dit.kernels.tuning import Tuning
 from dit.models.langdit_config import LangDiTConfig
 from dit.objectives.langflow import likelihood as langflow
 from dit.objectives.plaid import loss as plaid
@@ -108,7 +109,7 @@ class Likelihood(Scoring):
 def _measure(weights: Weights, tokens: np.ndarray, protocol: dict, batch: int | None, rank: Rank) -> list[float]:
     """In float32 throughout."""
     device, steps, nats = rank.device, protocol["steps"], []
-    model = prepare_for_sampling(weights.load(), device, torch.float32, compile=False)
+    model = prepare_for_sampling(weights.load(), device, torch.float32, Tuning())
     model.time_embedding.register_forward_hook(lambda *_: gauges.note_activity())  # a batch can take many minutes
     mine = torch.tensor(rank.share(range(len(tokens))))
     with rank.progress("Sequences", len(mine)) as advance:

@@ -8,27 +8,31 @@ from typing import Literal
 
 import torch
 
+from dit.kernels.tuning import Tuning
 from dit.models.langdit_config import LangDiTConfig
 from dit.weights import native
 from infra.background import Behind
+from infra.compiled import CompiledCode
 from infra.launch.jobs import Job, Machines, Plan
 from infra.launch.rank import Rank
 from infra.storage.files import Location, atomic
 from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
+from pipeline.costs import evaluation_gflops
 from pipeline.folders import Output, stored_settings
 from pipeline.manifests import MANIFEST, FileRecord, verify
 from pipeline.sampling.images import Images, fetch_decoder
 from pipeline.sampling.medium import Medium
 from pipeline.sampling.text import Text
 from pipeline.sampling.weights import Weights, identify, prepare_for_sampling
+from pipeline.settings.site import compiled_folder
 from pipeline.settings.stages import Precision, SampleSettings
 from pipeline.shards.format import Example
 from pipeline.shards.images import NPZ
 from pipeline.shards.pieces import Guard, Pieces, count_receipts
-from pipeline.stages.choices import DTYPES, choose_compile, choose_precision
+from pipeline.stages.choices import DTYPES, check_precision, choose_precision, choose_tuning
 
-_MAY_CHANGE = ("weights.location", "protocol", "npz", "batch", "compile")
+_MAY_CHANGE = ("weights.location", "protocol", "npz", "batch", "compile", "kernels")
 
 
 def pin_step(model: Location, out: Location, settings: SampleSettings) -> SampleSettings:
@@ -83,12 +87,17 @@ class Sample(Job):
             say(f"These samples will not be labelled {self.settings.protocol}: they differ from it in {departures}.")
         todo = pieces.size_of(pieces.missing())
         pieces.output.check_space(medium.bytes_needed(settings, todo), "sampling")
-        settings = settings.model_copy(update={"compile": choose_compile(settings.compile, machines.hardware)})
+        config = medium.description.model
+        check_precision(settings.precision, config.width, machines.hardware)
+        tuning = choose_tuning(settings, machines.hardware, evaluation_gflops(config, settings), settings.precision)
         work = (
             f"Sampling {todo:,} {medium.noun} from {self._weights.file}: {medium.how(settings)}, {settings.precision}."
         )
         say(work if todo else f"Writing {' and '.join(medium.exports(settings))}.")
-        sample, finish = partial(_sample, self._weights, medium, settings, pieces), partial(self._finish, pieces)
+        sample, finish = (
+            partial(_sample, self._weights, medium, settings, tuning, pieces),
+            partial(self._finish, pieces),
+        )
         return Plan(pieces.output.settings, lambda launcher: pieces.make(launcher, sample, finish))
 
     @cached_property
@@ -129,18 +138,22 @@ def _sample(
     weights: Weights,
     medium: Medium,
     settings: SampleSettings,
+    tuning: Tuning,
     pieces: Pieces,
     missing: list[int],
     guard: Guard,
     rank: Rank,
 ) -> None:
     device, mine = rank.device, rank.share(missing)
-    model = prepare_for_sampling(weights.load(), device, DTYPES[settings.precision or "fp32"], bool(settings.compile))
+    model = prepare_for_sampling(weights.load(), device, DTYPES[settings.precision or "fp32"], tuning)
     make, batch = medium.maker(model, settings, device), settings.batch or medium.batch(settings, device)
+    work = (model.config, tuning, settings.precision, batch, settings.guidance == 1)
+    compiled = CompiledCode(compiled_folder(), work, rank, enabled=tuning.compile)
     with Behind() as writer, rank.progress("Samples", pieces.size_of(mine)) as advance:
         for piece in mine:
             made: list[Iterable[Example]] = []
             for rows in torch.tensor(pieces.indices(piece)).split(batch):
                 made.append(make(rows))
                 advance(len(rows))
+            compiled.keep()
             writer.start(partial(pieces.write, piece, chain(*made), guard))

@@ -17,13 +17,14 @@ from infra.launch.launcher import Launcher
 from infra.storage.files import Location
 from infra.telemetry.metrics import METRICS
 from infra.telemetry.terminal import say
-from pipeline.costs import Config, checkpoint_bytes, snapshot_bytes
+from pipeline.costs import Config, checkpoint_bytes, snapshot_bytes, training_gflops
 from pipeline.folders import RUN_MAY_CHANGE, Output
 from pipeline.manifests import MANIFEST, FileRecord, Manifest, verify
 from pipeline.results.state import attempt
+from pipeline.sampling.weights import identify
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.stages import TrainSettings
-from pipeline.stages.choices import DTYPES, choose_compile, choose_precision
+from pipeline.stages.choices import DTYPES, check_precision, choose_precision, choose_tuning
 from pipeline.training import checkpoints
 from pipeline.training.images import Images
 from pipeline.training.loop import Trainer
@@ -31,6 +32,7 @@ from pipeline.training.subject import Subject
 from pipeline.training.text import Text
 
 _BYTES_PER_LOGIT = 16
+_USUAL_STEPS = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +88,10 @@ class Train(Job):
                     say(f"Resuming from step {step:,}.")
                 elif isinstance(data, Path):  # each example is also checked as it is read, which must do for S3
                     verify(data, shards.files, shards.remedy, checksum=True, show=len(shards.shards) > 100)
-                description = subject.describe(settings)
+                in_fp8 = settings.precision == "fp8" or (
+                    step > 0 and identify(out, step, True).description.trained_in_fp8
+                )
+                description = subject.describe(settings).model_copy(update={"trained_in_fp8": in_fp8})
                 (out / MANIFEST).unlink(missing_ok=True)
                 checkpoints.prune(out, settings.keep_checkpoints)
                 scratch = self._scratch()
@@ -121,6 +126,7 @@ def plan_execution(settings: TrainSettings, config: Config, machines: Machines) 
             "Change --global-batch, --nodes or --ranks-per-node."
         )
     precision = choose_precision(settings.precision, hardware)
+    check_precision(precision, config.width, hardware)
     dtype = DTYPES[precision]
     state = memory.state_bytes(config.parameters, ranks, settings.zero, dtype)
     budget = memory.activation_budget(hardware, state + _head_bytes(config))
@@ -131,9 +137,18 @@ def plan_execution(settings: TrainSettings, config: Config, machines: Machines) 
             f"The micro-batch, {micro_batch}, does not divide the {rank_batch} examples that each rank takes of the "
             f"global batch of {settings.global_batch}. Choose a divisor, or leave --micro-batch out."
         )
-    compile = choose_compile(settings.compile, hardware)
+    # Not by `steps`: a run that is extended must go on rounding as it did.
+    compile, kernels, _ = choose_tuning(
+        settings, hardware, training_gflops(config, settings.global_batch, _USUAL_STEPS)
+    )
     graphs = settings.cuda_graphs and hardware.kind == "cuda" and settings.zero < 3  # ZeRO-3 moves the weights
-    chosen = {"precision": precision, "micro_batch": micro_batch, "compile": compile, "cuda_graphs": graphs}
+    chosen = {
+        "precision": precision,
+        "micro_batch": micro_batch,
+        "compile": compile,
+        "kernels": kernels,
+        "cuda_graphs": graphs,
+    }
     execution = Execution(settings.zero, dtype, micro_batch, rank_batch // micro_batch, compile, graphs)
     return settings.model_copy(update=chosen), execution
 

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dit.kernels.tuning import Tuning
 from dit.models.families import build
 from dit.randomness import derive_seed
 from dit.weights.native import Description
 from infra.background import Behind
+from infra.compiled import CompiledCode
 from infra.devices import matmul_flops
 from infra.engine.optimizer import AdamW
 from infra.engine.zero import Engine, Execution, State
@@ -28,6 +30,7 @@ from infra.telemetry.metrics import MetricsLog
 from infra.telemetry.terminal import say
 from pipeline.costs import checkpoint_bytes
 from pipeline.results.scores import ScoreGauges
+from pipeline.settings.site import compiled_folder
 from pipeline.settings.stages import TrainSettings
 from pipeline.training import checkpoints
 from pipeline.training.meters import Meters
@@ -63,6 +66,8 @@ class Trainer:
             log = stack.enter_context(closing(self._open_log())) if rank.is_leader else None
             saver, vote = stack.enter_context(Behind()), Vote(rank)
             pace = self._pace(rank)
+            work = (self.subject.config, self.execution, settings.kernels, settings.precision)
+            compiled = CompiledCode(compiled_folder(), work, rank, enabled=self.execution.compile)
             engine = self._start_engine(course, rank, meters)
             validate = partial(self._validate, course, engine) if course.validation else None
             monitor = Monitor(settings, log, meters, pace, validate)
@@ -71,6 +76,7 @@ class Trainer:
                 rank.seed(derive_seed("dropout", settings.seed, step, rank.index))
                 numbers = engine.step(batch.split(self.execution.micro_batch), settings.learning_rate_at(step))
                 course.observe(numbers)
+                compiled.keep()
                 done = step + 1
                 monitor.record(done, numbers)
                 saver.poll()
@@ -100,7 +106,8 @@ class Trainer:
         state = checkpoints.load(self.run, self.first_step, rank) if self.first_step else None
         torch.manual_seed(derive_seed("weights", settings.seed))
         model = build(self.subject.config, dict(state.parts["raw"]) if state else None)
-        self.subject.prepare(model, fresh=not state, compile=self.execution.compile)
+        self.subject.prepare(model, fresh=not state)
+        model.tune(Tuning(self.execution.compile, settings.kernels, fp8=settings.precision == "fp8"))
         for name, values in state.extra.items() if state else ():
             course.state[name].copy_(torch.tensor(values, dtype=torch.float64))
 

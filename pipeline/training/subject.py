@@ -63,5 +63,5 @@ class Subject(ABC):
     @abstractmethod
     def open(self, settings: TrainSettings, rank: Rank) -> Course: ...
 
-    def prepare(self, model: Any, *, fresh: bool, compile: bool) -> None:  # noqa: B027
+    def prepare(self, model: Any, *, fresh: bool) -> None:  # noqa: B027
         """Called before the engine takes the model."""

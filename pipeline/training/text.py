@@ -81,8 +81,7 @@ class Text(Subject):
         tokens = Tokens(tokenizer=made["tokenizer"], fingerprint=made["fingerprint"], packing=self.langdit.packing)
         return Description(model=self.config, kind="ema", tokens=tokens)
 
-    def prepare(self, model: LangDiT, *, fresh: bool, compile: bool) -> None:
-        model.compile_head = compile
+    def prepare(self, model: LangDiT, *, fresh: bool) -> None:
         if fresh and self.langdit.gumbel_start and isinstance(model.schedule, GumbelSchedule):
             model.schedule = GumbelSchedule(*self.langdit.gumbel_start)
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import dit
+from dit.kernels.tuning import Tuning
 from dit.models import logits as head
 from dit.models.langdit import LangDiT
 from dit.models.langdit_config import SWITCHES
@@ -163,7 +164,7 @@ def test_the_chunked_loss_equals_plain_cross_entropy(preset, compile, monkeypatc
     model, tokens = text_model(preset, vocabulary=70), torch.randint(70, (11, 16))
     z, gamma = state(model, 11), torch.linspace(1, 6, 11)
     plain = F.cross_entropy(model(z, gamma).transpose(1, 2), tokens, reduction="none")
-    model.compile_head = compile
+    model.tune(Tuning(compile))
     mean, each = model.denoise(z, gamma, None, model.vocabulary()).cross_entropy(tokens)
     assert relative_error(each, plain) < 1e-6
     ours, expected = gradients(model, 3 * mean), gradients(model, 3 * plain.mean())

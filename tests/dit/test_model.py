@@ -3,7 +3,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from dit.kernels import linear_gelu
+from dit.kernels import activation
 from dit.models.blocks import BLOCKS
 from dit.models.config import PAPER_MODELS, DiTConfig
 from dit.models.dit import DiT
@@ -107,9 +107,9 @@ def test_gelu_is_the_tanh_form_and_its_custom_op_is_sound():
     x, weight, bias = torch.randn(2, 3, 8), torch.randn(16, 8), torch.randn(16)
     a = x @ weight.T + bias
     expected = 0.5 * a * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (a + 0.044715 * a**3)))
-    assert relative_error(linear_gelu.linear_gelu(x, weight, bias), expected) < 1e-6
-    assert relative_error(linear_gelu.fused(x, weight, bias), expected) < 1e-6
-    torch.library.opcheck(linear_gelu.fused, (x, weight, bias))
+    assert relative_error(activation.plain(a, gated=False), expected) < 1e-6
+    assert relative_error(activation.gelu_in_product(x, weight, bias), expected) < 1e-6
+    torch.library.opcheck(activation.gelu_in_product, (x, weight, bias))
 
 
 @pytest.mark.parametrize("conditioning", BLOCKS)

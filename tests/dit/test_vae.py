@@ -6,12 +6,12 @@ from dit.models.vae import VAE
 
 
 def test_only_the_images_that_overflow_fp16_are_decoded_again_in_float32(tiny_vae):
-    exact, half = (VAE(str(tiny_vae), 0.18215, torch.device("cpu"), mixed=False, compile=False) for _ in range(2))
+    exact, half = (VAE(str(tiny_vae), 0.18215, torch.device("cpu"), mixed=False) for _ in range(2))
     half.dtype = torch.float16  # as on a GPU
     half.decoder.half()
     latents = torch.randn(2, 4, 4, 4) * torch.tensor([1, 1e5]).view(2, 1, 1, 1)
-    decoded = half.decode(latents)
-    assert torch.equal(decoded[1], exact.decode(latents[1:])[0])
-    assert 0 < (decoded[0].int() - exact.decode(latents[:1])[0]).abs().max() <= 3
+    decoded = half.decode(latents).result()
+    assert torch.equal(decoded[1], exact.decode(latents[1:]).result()[0])
+    assert 0 < (decoded[0].int() - exact.decode(latents[:1]).result()[0]).abs().max() <= 3
     with pytest.raises(WeightsError, match="not finite"):
-        half.decode(latents * float("nan"))
+        half.decode(latents * float("nan")).result()

@@ -4,6 +4,7 @@ import copy
 
 import torch
 
+from dit.kernels.tuning import Tuning
 from dit.objectives.ddpm.chain import Chain
 from dit.objectives.ddpm.loss import DDPMLoss
 from dit.randomness import RowRandom
@@ -15,6 +16,9 @@ RATE = 1e-3
 
 
 class Problem:
+    tuning = Tuning()
+    """Of the engine's model alone."""
+
     def __init__(self, model, global_batch, device="cpu"):
         self.model, self.global_batch, self.device = model, global_batch, device
         self.objective = DDPMLoss(Chain(device=device), model.config.classes, 0.1)
@@ -33,7 +37,9 @@ class Problem:
     def engine(self, rank, adamw, *, zero, dtype, micro_batch, **tuning):
         self.rank, self.micro_batch = rank, micro_batch
         execution = Execution(zero, dtype, micro_batch, self.global_batch // rank.count // micro_batch, **tuning)
-        return Engine(self.model, self.loss, self.micro_batches(0)[0], adamw, execution, rank)
+        return Engine(
+            copy.deepcopy(self.model).tune(self.tuning), self.loss, self.micro_batches(0)[0], adamw, execution, rank
+        )
 
     def micro_batches(self, step):
         return [(rows, 1.0) for rows in self.rows(step).chunk(self.rank.count)[self.rank.index].split(self.micro_batch)]

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from dit.kernels.tuning import Tuning
 from dit.models.blocks import BLOCKS
 from dit.objectives.langflow.loss import LangFlowLoss
 from dit.objectives.plaid.loss import PlaidLoss
@@ -322,7 +323,7 @@ def test_text_gradients_in_bf16_compiled_or_not_are_near_plain_float32_and_need_
         adamw = AdamW(betas=(0.0, 0.999), apart=dict.fromkeys(model.float32_names(), Apart()))
         for compile in (False, True):
             torch.compiler.reset()
-            model.compile_head = compile
+            model.tune(Tuning(compile))
             engine = Engine(model, loss, batch.split(8)[0], adamw, Execution(2, BF16, 8, 2, compile), rank)
             engine.step(batch.split(8), 0.0)  # this one compiles the update
             with pytest.MonkeyPatch.context() as patch:

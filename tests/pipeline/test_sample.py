@@ -9,7 +9,8 @@ import yaml
 from PIL import Image
 
 import dit as package
-from dit.kernels import linear_gelu
+from dit.kernels import activation
+from dit.kernels.tuning import Tuning
 from dit.models.vae import VAE
 from dit.objectives.ddpm.chain import Chain
 from dit.objectives.ddpm.samplers import ddim
@@ -52,7 +53,7 @@ def test_the_command_computes_what_the_library_does(dit, trained, tiny_vae):
     dit.ok("sample", trained, "out", **QUICK, **flags)
     x, y = RowRandom.of(torch.arange(11), "sample", 5).normal("start", (4, 4, 4)), torch.arange(11) % 3
     latents = ddim(guided(package.load(trained, step=15, ema=False), 1.5, 4, null_label=3), Chain(4), x, y)
-    expected = VAE(str(tiny_vae), 0.18215, torch.device("cpu"), mixed=False, compile=False).decode(latents)
+    expected = VAE(str(tiny_vae), 0.18215, torch.device("cpu"), mixed=False).decode(latents).result()
     pixels, labels = pixels_and_labels("out")
     assert labels == y.tolist()
     assert np.abs(pixels - expected.numpy()).max() <= 1
@@ -112,11 +113,11 @@ def test_compiled_blocks_with_the_fused_activation_share_one_graph_and_change_no
 
     model, inputs = random_model(), (torch.randn(2, 4, 4, 4), torch.tensor([3, 900]), torch.tensor([0, 5]))
     expected = model(*inputs)
-    monkeypatch.setattr("dit.models.layers.linear_gelu", linear_gelu.fused)
+    monkeypatch.setattr("dit.models.layers.activated", lambda x, w, b, *_: activation.gelu_in_product(x, w, b))
     torch.compiler.reset()
     counters.clear()
     with torch.no_grad():
-        compiled = prepare_for_sampling(model, torch.device("cpu"), torch.float32, compile=True)
+        compiled = prepare_for_sampling(model, torch.device("cpu"), torch.float32, Tuning(compile=True))
         assert relative_error(compiled(*inputs), expected) < 1e-5
     assert counters["stats"]["unique_graphs"] == 1
 

@@ -1,0 +1,69 @@
+"""An MLP's first half: GELU(x W^T + b), or SwiGLU, in which SiLU of one half of x W^T + b gates the other."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dit.kernels.fp8 import Operand, Quantised, empty_operand, linear
+from dit.kernels.ops import triton_op
+from dit.kernels.tuning import Tuning
+
+
+def activated(x: Operand, weight: Tensor, bias: Tensor, gated: bool, tuning: Tuning) -> Operand:
+    with_gradients = torch.is_grad_enabled()
+    if weight.is_cuda and weight.dtype == torch.bfloat16 and not (with_gradients or gated or tuning.fp8):
+        return gelu_in_product(x, weight, bias)
+    if not tuning.kernels:
+        return plain(linear(x, weight, bias, tuning.fp8), gated)
+    hidden = _forward(linear(x, weight, None, tuning.fp8), bias, gated, with_gradients or not tuning.fp8, tuning.fp8)
+    return Quantised(*hidden) if tuning.fp8 else hidden[0]
+
+
+def plain(u: Tensor, gated: bool) -> Tensor:
+    if not gated:
+        return F.gelu(u, approximate="tanh")
+    gate, value = u.chunk(2, dim=-1)
+    return F.silu(gate) * value
+
+
+def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return plain(F.linear(x, weight, bias), gated=False)
+
+
+# A custom op, or the compiler would take the product and the activation apart again.
+gelu_in_product = torch.library.custom_op("dit::linear_gelu", _linear_gelu, mutates_args=())
+gelu_in_product.register_fake(_linear_gelu)
+
+
+@gelu_in_product.register_kernel("cuda")
+def _cublas_epilogue(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    # On CUDA this is the tanh form of GELU; on the CPU the same call would give the erf form.
+    return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).unflatten(0, x.shape[:-1])
+
+
+@triton_op
+def _forward(
+    u: Tensor, bias: Tensor, gated: bool, with_values: bool, with_codes: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    return empty_operand(u, u.shape[-1] // (1 + gated), with_values, with_codes)
+
+
+@triton_op
+def _backward(slope: Tensor, u: Tensor, bias: Tensor, gated: bool) -> tuple[Tensor, Tensor]:
+    return u.new_empty(u.shape), bias.new_empty(bias.shape)
+
+
+def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.gated = inputs[2]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, slope: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    return *_backward(slope, *ctx.saved_tensors, ctx.gated), None, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_remember)

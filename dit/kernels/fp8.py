@@ -1,0 +1,80 @@
+"""Matrix products in fp8 (e4m3), with a scale for each row of either operand.
+
+A row's scale comes from its own largest value. So nothing saturates, an outlier coarsens no other token, and there is
+no history of scales that would tie a sample to its batch or a step to the one before.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+FP8 = torch.float8_e4m3fn
+ALIGNMENT = 16
+"""Both sides of a weight must be multiples of this."""
+EXPONENT_BITS = 0x7F800000
+LEAST_MAXIMUM = 2.0**-100
+HEADROOM = 2.0**-7
+"""A row's largest code lies in [128, 256). e4m3 ends at 448."""
+
+
+class Quantised(NamedTuple):
+    values: Tensor
+    """They carry the gradient. Without gradients a kernel leaves them empty."""
+    codes: Tensor
+    scales: Tensor
+
+
+Operand = Tensor | Quantised
+"""What a kernel hands to the next product: in fp8 it has already made the cast."""
+
+
+def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes and their scales (..., 1), which are powers of two, so scaling itself rounds nothing."""
+    x = x.detach().float()
+    largest = x.abs().amax(-1, keepdim=True).clamp(min=LEAST_MAXIMUM)
+    scales = (largest.view(torch.int32) & EXPONENT_BITS).view(torch.float32) * HEADROOM
+    return (x / scales).to(FP8).contiguous(), scales.contiguous()
+
+
+def empty_operand(like: Tensor, width: int, with_values: bool, with_codes: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """For a kernel to fill. What is not wanted has no columns."""
+    rows = like.shape[:-1]
+    return (
+        like.new_empty(*rows, width * with_values),
+        like.new_empty(*rows, width * with_codes, dtype=FP8),
+        like.new_empty(*rows, int(with_codes), dtype=torch.float32),
+    )
+
+
+def linear(x: Operand, weight: Tensor, bias: Tensor | None, fp8: bool) -> Tensor:
+    if isinstance(x, Quantised):
+        return _Linear.apply(*x, weight, bias)
+    return _Linear.apply(x, *quantise(x), weight, bias) if fp8 else F.linear(x, weight, bias)
+
+
+def product(codes: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """(codes x scales) weight^T + bias."""
+    weight_codes, weight_scales = quantise(weight)
+    if not codes.is_cuda:  # the same products, as the values that the codes stand for are exact in bf16
+        x, rounded = ((c.float() * s).to(weight.dtype) for c, s in ((codes, scales), (weight_codes, weight_scales)))
+        return F.linear(x, rounded, bias)
+    rows = (codes.flatten(0, -2), weight_codes.T, scales.view(-1, 1), weight_scales.view(1, -1))
+    return torch._scaled_mm(*rows, bias, out_dtype=weight.dtype).unflatten(0, codes.shape[:-1])
+
+
+class _Linear(torch.autograd.Function):
+    """The weight's gradient stays in bf16: it sums over tokens, so their scales do not factor out."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.has_bias = bias is not None
+        return product(codes, scales, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), rows = ctx.saved_tensors, upstream[0].flatten(0, -2)
+        x_slope = product(*quantise(upstream[0]), weight.T, None)
+        return x_slope, None, None, rows.T @ x.flatten(0, -2), rows.sum(0) if ctx.has_bias else None

@@ -1,0 +1,65 @@
+"""A program passes over one token's logits twice: for their maximum and sum together, and then to write p."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dit.kernels.gpu.rows import dense, row_options
+
+_WORDS_AT_ONCE = 8192
+_IMPOSSIBLE = tl.constexpr(-1e30)  # minus infinity would make NaN of a lane that sees no word
+
+
+def softmax(logits: Tensor, temperature: float) -> Tensor:
+    return _launch(logits, None, temperature, with_numbers=False)[0]
+
+
+def softmax_and_entropy(logits: Tensor) -> tuple[Tensor, Tensor | None]:
+    return _launch(logits, None, 1.0, with_numbers=True)
+
+
+def slope_and_surprisal(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+    return _launch(logits, tokens, 1.0, with_numbers=True)
+
+
+def _launch(
+    logits: Tensor, tokens: Tensor | None, temperature: float, with_numbers: bool
+) -> tuple[Tensor, Tensor | None]:
+    rows, words = logits.shape
+    out, numbers = logits.new_empty(rows, words), logits.new_empty(rows, dtype=torch.float32) if with_numbers else None
+    options = row_options(min(words, _WORDS_AT_ONCE))
+    _softmax[(rows,)](dense(logits), dense(tokens), out, numbers, 1 / temperature, words, **options)
+    return out, numbers
+
+
+@triton.jit
+def _scaled(logits, columns, sharpness, WORDS: tl.constexpr):
+    x = tl.load(logits + columns, columns < WORDS, other=0).to(tl.float32)
+    return tl.where(columns < WORDS, tl.maximum(x * sharpness, _IMPOSSIBLE, tl.PropagateNan.ALL), _IMPOSSIBLE)
+
+
+@triton.jit
+def _softmax(logits, tokens, out, numbers, sharpness, WORDS: tl.constexpr, BLOCK: tl.constexpr):
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    logits, out = logits + row * WORDS, out + row * WORDS
+    largest, total = tl.full((), _IMPOSSIBLE, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, WORDS, BLOCK):
+        x = _scaled(logits, start + lanes, sharpness, WORDS)
+        new_largest = tl.maximum(largest, tl.max(x))
+        total = total * tl.exp(largest - new_largest) + tl.exp(x - new_largest)
+        largest = new_largest
+    log_total, entropy = tl.log(tl.sum(total)), tl.zeros((BLOCK,), tl.float32)
+    if tokens is not None:
+        token = tl.load(tokens + row)
+        tl.store(numbers + row, log_total - (_scaled(logits, token, sharpness, WORDS) - largest))
+    for start in range(0, WORDS, BLOCK):
+        log_p = _scaled(logits, start + lanes, sharpness, WORDS) - largest - log_total
+        p = tl.exp(log_p)
+        if tokens is not None:
+            p = tl.where(start + lanes == token, p - 1, p)
+        else:
+            entropy -= p * log_p
+        tl.store(out + start + lanes, p, start + lanes < WORDS)
+    if tokens is None and numbers is not None:
+        tl.store(numbers + row, tl.sum(entropy))

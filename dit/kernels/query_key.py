@@ -1,0 +1,63 @@
+"""From a joint projection to what attention takes: each head's queries and keys are normed, and then rotated."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dit.kernels.ops import triton_op
+from dit.kernels.tuning import Tuning
+
+EPS = 1e-6
+
+
+def queries_keys_values(
+    qkv: Tensor, heads: int, gains: tuple[Tensor, Tensor] | None, rotation: Tensor | None, tuning: Tuning
+) -> list[Tensor]:
+    """Each is (batch, head, token, features). `rotation` is (2, token, features / 2), or (2, batch, 1, token, ...)."""
+    if tuning.kernels and (gains is not None or rotation is not None):
+        return [
+            x.transpose(1, 2) for x in _forward(qkv, None if gains is None else torch.stack(gains), rotation, heads)
+        ]
+    *pair, value = (by_head(part, heads) for part in qkv.chunk(3, dim=-1))
+    if gains is not None:
+        pair = [F.rms_norm(x, gain.shape, gain, EPS) for x, gain in zip(pair, gains, strict=True)]
+    return [*(x if rotation is None else rotate(x, rotation) for x in pair), value]
+
+
+def by_head(x: Tensor, heads: int) -> Tensor:
+    """To (batch, head, token, features)."""
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """Rotary positions, in float32. A feature's partner is half a head away, and not its neighbour."""
+    (cos, sin), (first, second) = rotation, x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+@triton_op
+def _forward(qkv: Tensor, gains: Tensor | None, rotation: Tensor | None, heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    shape = (*qkv.shape[:2], heads, qkv.shape[2] // (3 * heads))
+    return qkv.new_empty(shape), qkv.new_empty(shape), qkv.new_empty(shape)
+
+
+@triton_op
+def _backward(
+    query_slope: Tensor,
+    key_slope: Tensor,
+    value_slope: Tensor,
+    qkv: Tensor,
+    gains: Tensor | None,
+    rotation: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    return qkv.new_empty(qkv.shape), qkv.new_empty(2, query_slope.shape[-1], dtype=torch.float32)
+
+
+def _differentiate(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+    qkv_slope, gains_slope = _backward(*slopes, *ctx.saved_tensors)
+    return qkv_slope, None if ctx.saved_tensors[1] is None else gains_slope, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:3]))

@@ -1,0 +1,86 @@
+"""From one sublayer to the next: h' = h + gate x branch, and norm(h') (1 + scale) + shift."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dit.kernels.fp8 import Operand, Quantised, empty_operand
+from dit.kernels.ops import triton_op
+from dit.kernels.tuning import Tuning
+
+
+def modulate(normal: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    # Not normal * (1 + scale): in bf16, 1 + scale rounds a small scale away.
+    return (normal + shift).addcmul(normal, scale)
+
+
+def residual_norm(
+    h: Tensor,
+    norm: nn.Module,
+    shift: Tensor,
+    scale: Tensor,
+    tuning: Tuning,
+    branch: Tensor | None = None,
+    gate: Tensor | None = None,
+) -> tuple[Tensor, Operand]:
+    """`norm` is a LayerNorm without a bias, or an RMSNorm. `shift`, `scale` and `gate` are (batch, 1, width)."""
+    if not tuning.kernels:
+        h = h if branch is None or gate is None else h + gate * branch
+        return h, modulate(norm(h), shift, scale)
+    with_values, centred = torch.is_grad_enabled() or not tuning.fp8, isinstance(norm, nn.LayerNorm)
+    total, *normed = _forward(h, branch, gate, norm.weight, shift, scale, norm.eps, centred, with_values, tuning.fp8)
+    return h if branch is None else total, Quantised(*normed) if tuning.fp8 else normed[0]
+
+
+@triton_op
+def _forward(
+    h: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor,
+    scale: Tensor,
+    eps: float,
+    centred: bool,
+    with_values: bool,
+    with_codes: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return h.new_empty(0 if branch is None else h.shape), *empty_operand(h, h.shape[-1], with_values, with_codes)
+
+
+@triton_op
+def _backward(
+    total_slope: Tensor,
+    slope: Tensor,
+    total: Tensor,
+    branch: Tensor | None,
+    gate: Tensor | None,
+    gain: Tensor | None,
+    scale: Tensor,
+    eps: float,
+    centred: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of h and the branch, and in float32 those of the shift, of gain (1 + scale), and of the gate."""
+    sums = total.new_empty(3, *scale.shape, dtype=torch.float32)
+    return total.new_empty(total.shape), total.new_empty(0 if branch is None else total.shape), sums
+
+
+def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
+    h, branch, gate, gain, _, scale, ctx.eps, ctx.centred, *_ = inputs
+    ctx.save_for_backward(h if branch is None else output[0], branch, gate, gain, scale)
+    ctx.mark_non_differentiable(*output[2:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, total_slope: Tensor | None, slope: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    total, branch, _, gain, scale = ctx.saved_tensors
+    total_slope = total.new_zeros(0 if branch is None else total.shape) if total_slope is None else total_slope
+    h_slope, branch_slope, sums = _backward(total_slope, slope, *ctx.saved_tensors, ctx.eps, ctx.centred)
+    shift_slope, factor_slope, gate_slope = sums
+    gain_slope = None if gain is None else (factor_slope * (1 + scale.float())).sum((0, 1))
+    of_branch = (None, None) if branch is None else (branch_slope, gate_slope)
+    return h_slope, *of_branch, gain_slope, shift_slope, factor_slope * (1 if gain is None else gain), *[None] * 4
+
+
+_forward.register_autograd(_differentiate, setup_context=_remember)

@@ -1,0 +1,65 @@
+"""Faster forms of the VAE's residual blocks, which are most of its work. They take the weights of diffusers' blocks."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dit.kernels.group_norm import fused_added_norm
+
+
+class MixedBlock(nn.Module):
+    """For a CPU: the two convolutions run in bf16.
+
+    The residual stream and the norms stay float32. With everything in bf16, some images' latents move by 2%.
+    """
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = block.norm1, block.conv1.bfloat16()
+        self.norm2, self.conv2 = block.norm2, block.conv2.bfloat16()
+        self.shortcut = block.conv_shortcut or nn.Identity()
+
+    def forward(self, x: Tensor, temb: None = None) -> Tensor:
+        h = self.conv1(F.silu(self.norm1(x), inplace=True).bfloat16())
+        h = self.conv2(F.silu(self.norm2(h.float()), inplace=True).bfloat16())
+        return h.float().add_(self.shortcut(x))
+
+
+class FusedBlocks(nn.Module):
+    """Consecutive blocks, in which a convolution's bias and the residual sum wait for the next norm's kernel."""
+
+    def __init__(self, *blocks: nn.Module) -> None:
+        super().__init__()
+        self.blocks: Any = nn.ModuleList(blocks)
+
+    def forward(self, x: Tensor, temb: None = None) -> Tensor:
+        h, bias, skip = x, None, None
+        for block in self.blocks:
+            total, h = _norm(block.norm1, h, bias, skip)
+            x = x if skip is None else total
+            _, h = _norm(block.norm2, F.conv2d(h, block.conv1.weight, padding=1), block.conv1.bias, None)
+            h, bias = F.conv2d(h, block.conv2.weight, padding=1), block.conv2.bias
+            skip = block.conv_shortcut(x) if block.conv_shortcut else x
+        assert bias is not None
+        return h + bias.view(-1, 1, 1) + skip
+
+
+def _norm(norm: nn.GroupNorm, x: Tensor, bias: Tensor | None, skip: Tensor | None) -> tuple[Tensor, Tensor]:
+    return fused_added_norm(x, bias, skip, norm.weight, norm.bias, norm.num_groups, norm.eps)
+
+
+def mix_precision(network: nn.Module) -> None:
+    _replace(network, lambda _, blocks: list(map(MixedBlock, blocks)))
+
+
+def fuse_norms(network: nn.Module) -> None:
+    """Attention stands between the two blocks in the middle."""
+    _replace(network, lambda name, blocks: list(map(FusedBlocks, blocks)) if "mid" in name else [FusedBlocks(*blocks)])
+
+
+def _replace(network: nn.Module, new: Callable[[str, nn.ModuleList], list[nn.Module]]) -> None:
+    for name, module in list(network.named_modules()):
+        if name.endswith("resnets") and isinstance(module, nn.ModuleList):
+            network.set_submodule(name, nn.ModuleList(new(name, module)))

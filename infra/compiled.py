@@ -1,0 +1,36 @@
+"""Compiled code that outlives a node. PyTorch's own cache is in /tmp, which a requeued job seldom finds again.
+
+Pointing that cache at a shared file system would have hundreds of ranks race for its locks. One file has no such race.
+"""
+
+import hashlib
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from infra.errors import Fault, UserError
+from infra.launch.rank import Rank
+from infra.storage.files import write_bytes
+
+
+class CompiledCode:
+    """Loads what an earlier job compiled for the same `work`. PyTorch checks each entry, so a stale one only misses."""
+
+    def __init__(self, folder: Path, work: object, rank: Rank, *, enabled: bool) -> None:
+        device = torch.cuda.get_device_name(rank.device) if rank.device.type == "cuda" else "cpu"
+        key = repr((work, device, rank.count, torch.__version__, version("dit-suite")))
+        self._file = folder / hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()[:16]
+        self._unsaved = enabled and rank.is_leader
+        if enabled:
+            with suppress(OSError):
+                torch.compiler.load_cache_artifacts(self._file.read_bytes())
+
+    def keep(self) -> None:
+        """Call it when a whole step or batch has run. Only the first call writes."""
+        unsaved, self._unsaved = self._unsaved, False
+        if unsaved and (saved := torch.compiler.save_cache_artifacts()):
+            with suppress(OSError, Fault, UserError):  # a home folder may be full, or read-only on compute nodes
+                self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that will be run
+                write_bytes(self._file, saved[0])
