@@ -1,64 +1,74 @@
+from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Literal
+from typing import Annotated
 
 import torch
 import tyro
 
-from benchmarks import overheads, stages, text
+from benchmarks import images, overheads, restarts, scores, text, traffic
 from benchmarks.accuracy import latent_accuracy
-from benchmarks.case import ON_GPU, Case
+from benchmarks.case import ON_GPU, SHAPES, Case
+from benchmarks.measure import Row
 from benchmarks.text_quality import text_quality
 from infra.devices import cpu_cores
 
-TIMED = {"train": stages.train, "sample": stages.sample, "encode": stages.encode, "read": stages.read}
-TIMED |= {"train-text": text.train_text, "sample-text": text.sample_text, "tokenize": text.tokenize}
-OVERHEADS = {name: getattr(overheads, name) for name in ("telemetry", "checkpoint", "s3", "answers")}
+
+def _by_name(*functions: Callable) -> dict[str, Callable]:
+    return {function.__name__.replace("_", "-"): function for function in functions}
+
+
+COMPARED = _by_name(images.train, images.sample, images.encode, images.decode, images.read)
+COMPARED |= _by_name(text.train_text, text.sample_text, text.tokenize, scores.fid, scores.genppl, scores.nll)
+COMPARED |= _by_name(restarts.save_and_load, restarts.start_up)
+COSTS = _by_name(overheads.telemetry, overheads.checkpoint, overheads.s3, overheads.answers)
+COSTS |= _by_name(scores.precision_recall, traffic.collectives)
 NOTES = {"accuracy": latent_accuracy, "text-quality": text_quality}
-Name = Literal[
-    "train",
-    "sample",
-    "encode",
-    "read",
-    "train-text",
-    "sample-text",
-    "tokenize",
-    "accuracy",
-    "text-quality",
-    "telemetry",
-    "checkpoint",
-    "s3",
-    "answers",
-]
+_SIZES = [field.name for field in fields(Case) if field.name not in ("fp8", "kernels", "source", "random_vae", "s3")]
 
 
-def main(names: tuple[Name, ...] = (), /, case: Annotated[Case, tyro.conf.arg(name="")] = Case()) -> None:  # noqa: B008
-    """Time stages beside their baselines, and print a Markdown table. Default: all that have a baseline."""
+def main(names: tuple[str, ...] = (), /, case: Annotated[Case, tyro.conf.arg(name="")] = Case()) -> None:  # noqa: B008
+    """Time stages beside their baselines, and print Markdown tables. Default: all that have a baseline."""
+    if unknown := set(names).difference(COMPARED, COSTS, NOTES):
+        raise SystemExit(f"There is no benchmark {min(unknown)}. Choose from {', '.join(COMPARED | COSTS | NOTES)}.")
     if NOTES.keys() & set(names) and not case.source:
         raise SystemExit("`accuracy` needs real photographs, and `text-quality` real text. Give --source.")
     if "s3" in names and not case.s3:
         raise SystemExit("`s3` needs a bucket. Give --s3 s3://bucket/folder.")
-    hardware = torch.cuda.get_device_name() if ON_GPU else f"{cpu_cores()} CPU cores"
-    compared, costs, notes = [], [], []
-    for name in names or TIMED:
+    print(f"{torch.cuda.get_device_name() if ON_GPU else f'{cpu_cores()} CPU cores'}, torch {torch.__version__}")
+    if compared := [name for name in names or COMPARED if name in COMPARED]:
+        print(
+            "\n| Work, a second | Ours | Baseline | Ratio | Ceiling | Peak GB, ours / baseline |\n|---"
+            + "|--:" * 5
+            + "|"
+        )
+    for name in compared:
+        for shaped, scratch in _runs(name, case):
+            for row in COMPARED[name](shaped, scratch):
+                print(_cells(row), flush=True)
+    if costs := [name for name in names if name in COSTS]:
+        print("\n| Cost | Measured |\n|---|--:|")
+    for name in costs:
+        for shaped, scratch in _runs(name, case):
+            print(*(f"| {what} | {figure} |" for what, figure in COSTS[name](shaped, scratch)), sep="\n", flush=True)
+    for name in filter(NOTES.__contains__, names):
+        for shaped, scratch in _runs(name, case):
+            print("\n" + NOTES[name](shaped, case.source or Path(), scratch))
+
+
+def _runs(name: str, case: Case) -> Iterator[tuple[Case, Path]]:
+    is_sized = any(getattr(case, size) != getattr(Case, size) for size in _SIZES)
+    for shape in [{}] if is_sized else SHAPES.get(name, [{}]):
         with TemporaryDirectory(prefix="dit-bench-") as scratch:
-            if name in TIMED:
-                for work, ours, baseline, baseline_name in TIMED[name](case, Path(scratch)):
-                    compared.append(
-                        f"| {work} | {ours:,.2f} | {baseline:,.2f} | {ours / baseline:.2f}x | {baseline_name} |"
-                    )
-            elif name in OVERHEADS:
-                costs += [f"| {what} | {figure} |" for what, figure in OVERHEADS[name](case, Path(scratch))]
-            elif case.source:
-                notes.append(NOTES[name](case, case.source, Path(scratch)))
-    print(f"{hardware}, torch {torch.__version__}")
-    for head, lines in (
-        ("| Work, a second | Ours | Baseline | Ratio | Baseline is |\n|---|--:|--:|--:|---|\n", compared),
-        ("| Cost | Measured |\n|---|--:|\n", costs),
-        ("", notes),
-    ):
-        if lines:
-            print(f"\n{head}" + "\n".join(lines))
+            yield replace(case, **shape), Path(scratch)
+
+
+def _cells(row: Row) -> str:
+    work, ours, baseline, ceiling = row
+    rates = ["" if x is None else f"{x:,.0f}" if x >= 100 else f"{x:#.3g}" for x in (ours.rate, baseline.rate, ceiling)]
+    memory = f"{ours.peak_bytes / 1e9:.1f} / {baseline.peak_bytes / 1e9:.1f}"
+    return f"| {work} | {rates[0]} | {rates[1]} | {ours.rate / baseline.rate:.2f}x | {rates[2]} | {memory} |"
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from diffusers import AutoencoderKL
 
-from benchmarks.case import Case, run_dit
+from benchmarks.case import Case
+from benchmarks.measure import run_dit
 from dit.weights.native import DEFAULT_VAE, LATENT_SCALE
 from infra.devices import default_device, exact_float32
 from infra.telemetry.terminal import progress
@@ -18,7 +19,7 @@ from pipeline.sources.folders import open_source
 
 @torch.no_grad()
 def latent_accuracy(case: Case, photographs: Path, scratch: Path) -> str:
-    run_dit("encode", photographs, scratch, "--size", case.size)
+    run_dit("encode", photographs, scratch, "--size", case.size, *case.tuning)
     source, reader = open_source(photographs), ShardReader(scratch, ShardManifest.read(scratch, "latents"))
     stored = torch.from_numpy(read_moments(reader, np.arange(len(reader)), case.config.latent_shape))[:, :, 0]
     encoder = AutoencoderKL.from_pretrained(DEFAULT_VAE, low_cpu_mem_usage=False).to(default_device())

@@ -1,26 +1,16 @@
-"""What to time, and how a measurement is taken."""
+"""What to time."""
 
-import multiprocessing
-import subprocess
-import sys
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from dit.models.config import DiTConfig
 from dit.models.langdit_config import LangDiTConfig
-from infra.devices import default_device, synchronize
+from infra.devices import default_device
 from pipeline.settings.stages import ModelSettings
 from pipeline.settings.text import LangDiTSettings
 
 ON_GPU = default_device().type == "cuda"
-REPEATS = 3
 
 
 @dataclass(frozen=True)
@@ -31,18 +21,23 @@ class Case:
     """For training and sampling."""
     size: int = 256
     """Image size, in pixels."""
-    steps: int = 30 if ON_GPU else 4
+    steps: int = 30 if ON_GPU else 3
     """Training or denoising steps in each timed loop."""
-    images: int = 2048 if ON_GPU else 32
-    """Images to encode."""
-    source: Path | None = None
-    """Class folders of photographs, or for `text-quality` documents. Default: generated JPEGs."""
-    random_vae: bool = False
-    """Build the VAE with random weights, on a machine that cannot download it."""
+    count: int = 2048 if ON_GPU else 16
+    """Images to encode, decode or score, or texts to score."""
     text_shape: tuple[int, int, int] = (12, 768, 1024) if ON_GPU else (4, 256, 256)
     """LangDiT's depth, width and length."""
     text_batch: int = 32 if ON_GPU else 8
     vocabulary: int = 50_257
+
+    fp8: bool = False
+    """Train and sample in fp8. The baselines stay in bf16."""
+    kernels: bool = False
+    """Use the Triton kernels."""
+    source: Path | None = None
+    """Class folders of photographs, or for `text-quality` documents. Default: generated JPEGs."""
+    random_vae: bool = False
+    """Build the VAE with random weights, on a machine that cannot download it."""
     s3: str | None = None
     """An s3:// folder that the `s3` benchmark may write in."""
 
@@ -56,39 +51,43 @@ class Case:
         return LangDiTSettings(depth=depth, width=width, heads=width // 64, length=length).config(self.vocabulary)
 
     @property
-    def text_size(self) -> str:
-        return "{} x {}, length {}, ".format(*self.text_shape) + f"batch {self.text_batch}"
+    def title(self) -> str:
+        return f"{self.model}, {self.size} px, batch {self.batch}"
+
+    @property
+    def text_title(self) -> str:
+        return (
+            "LangDiT {} x {}, length {}".format(*self.text_shape) + f", V {self.vocabulary:,}, batch {self.text_batch}"
+        )
+
+    @property
+    def tuning(self) -> list[str]:
+        """A benchmark is too short to be compiled by default on a CPU, as real work is."""
+        return ["--compile", *["--kernels"] * self.kernels]
+
+    @property
+    def precision(self) -> list[str]:
+        return ["--precision=fp8"] * self.fp8
 
 
-class Row(NamedTuple):
-    work: str
-    ours: float
-    baseline: float
-    baseline_name: str
-
-
-def rate(work: Callable[[], Any], items: int) -> float:
-    """Items a second: the median of a few runs, after one that warms up."""
-    seconds = []
-    for _ in range(1 + REPEATS):
-        start = time.perf_counter()
-        work()
-        synchronize(default_device())
-        seconds.append(time.perf_counter() - start)
-    return items / median(seconds[1:])
-
-
-def isolated(measure: Callable[..., Any], *arguments: Any) -> Any:
-    """In a process of its own, so that no side inherits the other's memory or compiled code."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
-
-
-def run_dit(*arguments: object) -> None:
-    subprocess.run(
-        [sys.executable, "-m", "pipeline", *map(str, arguments), "--launcher=local", "--ranks-per-node=1"], check=True
-    )
-
-
-def allow_tf32() -> None:
-    torch.backends.cuda.matmul.allow_tf32 = True
+Shapes = list[dict[str, Any]]
+_ODD: Shapes = [{"model": "L/4", "batch": 7}, {"model": "XL/2" if ON_GPU else "S/2", "size": 512, "batch": 3}]
+_TEXT: Shapes = [{}, {"vocabulary": 151_936, "text_batch": 7}]
+_TENFOLD: Shapes = [{}, {"count": 10 * Case.count}]
+SHAPES: dict[str, Shapes] = {
+    "train": [
+        {},
+        *([{"batch": 8}, {"batch": 128}, {"model": "B/2"}] if ON_GPU else [{"model": "B/4", "batch": 7}]),
+        *_ODD,
+    ],
+    "sample": [{}, *_ODD],
+    "encode": [{"size": 64, "count": 16 * Case.count}, {}, {"size": 512, "count": Case.count // 4}],
+    "decode": [{"size": 64, "count": 8 * Case.count}, {"count": Case.count // 2}],
+    "train-text": _TEXT,
+    "sample-text": _TEXT,
+    "fid": _TENFOLD,
+    "genppl": [{"count": Case.count // 2}, {"count": 5 * Case.count}],
+    "nll": [{"text_batch": 2}, {"text_batch": 20}],
+    "save-and-load": [{"model": "S/2"}, {"model": "XL/2" if ON_GPU else "B/2"}],
+}
+"""What each benchmark runs unless a flag sets a size: small and large, and shapes that nothing was tuned for."""

@@ -1,18 +1,25 @@
 """Inputs of the real sizes, made on the spot."""
 
+import json
 import shutil
 from itertools import cycle
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 from benchmarks.case import Case
-from dit.weights.native import DEFAULT_VAE, LATENT_SCALE
+from dit.models.families import build
+from dit.weights.native import DEFAULT_TOKENIZER, DEFAULT_VAE, LATENT_SCALE, METADATA_KEY, Description
+from pipeline.costs import Config
 from pipeline.folders import Output
 from pipeline.shards import latents
 from pipeline.shards.format import Example
 from pipeline.shards.pieces import Pieces
+from pipeline.shards.tokens import to_example
 from pipeline.sources.folders import open_source
 
 
@@ -37,16 +44,68 @@ def jpeg_folder(folder: Path, case: Case) -> Path:
         files = [folder.parent / "noise.jpg"]
         noise = np.random.default_rng(0).integers(0, 256, (188, 250, 3), dtype=np.uint8)
         Image.fromarray(noise).resize((500, 375)).save(files[0], quality=90)
-    for number, file in zip(range(case.images), cycle(files), strict=False):
+    for number, file in zip(range(case.count), cycle(files), strict=False):
         shutil.copyfile(file, folder / "class" / f"{number}.jpg")
     return folder
 
 
-def vae(folder: Path, case: Case) -> str:
-    if not case.random_vae:
-        return DEFAULT_VAE
+def png_folder(folder: Path, case: Case, seed: int) -> Path:
+    folder.mkdir()
+    for number, coarse in enumerate(np.random.default_rng(seed).integers(0, 256, (case.count, 32, 32, 3), np.uint8)):
+        Image.fromarray(coarse).resize((case.size, case.size)).save(folder / f"{number}.png", compress_level=1)
+    return folder
+
+
+def json_lines(file: Path, texts: list[str]) -> Path:
+    file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return file
+
+
+def token_shards(folder: Path, case: Case) -> Path:
+    """Random tokens, so that no tokenizer is downloaded."""
+    made = {"tokenizer": DEFAULT_TOKENIZER, "fingerprint": None, "vocabulary": case.vocabulary, "dtype": "<u4"}
+    pieces = Pieces(Output(folder, "tokens", made | {"bos": 0, "eos": 0}), 2, 1, first_validation=1)
+    with pieces.output.claim() as lease:
+        for piece in range(2):
+            tokens = np.random.default_rng(piece).integers(case.vocabulary, size=10**6, dtype="<u4")
+            pieces.write(piece, [to_example("random", tokens, np.array([0]))], lease)
+        pieces.commit(pieces.assemble(), lease)
+    return folder
+
+
+def weights(folder: Path, config: Config) -> Path:
+    model = build(config)
+    for name, weight in model.named_parameters():
+        if not name.startswith("schedule"):
+            torch.nn.init.normal_(weight, std=0.02)  # products of zeros draw less power, and run faster
+    metadata = {METADATA_KEY: Description(model=config, kind="ema").model_dump_json()}
+    save_file(model.state_dict(), file := folder / "ema.safetensors", metadata)
+    return file
+
+
+def vae(scratch: Path, case: Case) -> str:
+    return random_vae(scratch / "vae", [128, 256, 512, 512]) if case.random_vae else DEFAULT_VAE
+
+
+def random_vae(folder: Path, channels: list[int]) -> str:
     from diffusers import AutoencoderKL
 
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
-    AutoencoderKL(**blocks, block_out_channels=[128, 256, 512, 512], layers_per_block=2).save_pretrained(folder)
+    sizes = {
+        "block_out_channels": channels,
+        "layers_per_block": 1 + (channels[0] > 4),
+        "norm_num_groups": channels[0] // 4,
+    }
+    AutoencoderKL(**blocks, **sizes).save_pretrained(folder)
     return str(folder)
+
+
+def random_inception(file: Path) -> Path:
+    from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+
+    with patch("torch.load"), patch.object(FeatureExtractorInceptionV3, "load_state_dict"):
+        network = FeatureExtractorInceptionV3("inception", ["2048"], str(file))
+    for weight in filter(lambda weight: weight.ndim == 4, network.parameters()):
+        torch.nn.init.kaiming_normal_(weight)  # or the features would fade into subnormal numbers, which are slow
+    torch.save(network.state_dict(), file)
+    return file

@@ -16,7 +16,8 @@ from unittest.mock import patch
 import torch
 
 from benchmarks import inputs
-from benchmarks.case import Case, rate, run_dit
+from benchmarks.case import Case
+from benchmarks.measure import rate, run_dit
 from infra.launch.rank import Rank
 from infra.storage import lease
 from infra.storage.files import Location, locate, remove_tree, write_bytes

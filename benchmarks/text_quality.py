@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.case import Case
+from benchmarks.inputs import json_lines
 from pipeline.settings.text import EMBEDDED_TOKENIZER, TokenizeSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.tokens import Sequences
@@ -21,7 +22,7 @@ def shuffled_documents(source: Path, file: Path) -> Path:
     """Or the last documents, which validate, would all be by one author."""
     corpus = Corpus.open(source, TokenizeSettings())
     documents = [text for part in range(len(corpus.parts)) for text in corpus.documents(part)]
-    return _write([documents[number] for number in np.random.default_rng(0).permutation(len(documents))], file)
+    return json_lines(file, [documents[number] for number in np.random.default_rng(0).permutation(len(documents))])
 
 
 def unigram_nll(tokens: Path, length: int, count: int) -> float:
@@ -35,11 +36,6 @@ def _windows(tokens: Path, length: int, count: int | None) -> np.ndarray:
     """So many of the validation windows, or all of the training windows."""
     sequences = Sequences(tokens, ShardManifest.read(tokens, "tokens"), length, "crops", validation=bool(count))
     return sequences.at(sequences.spread(count or len(sequences)))
-
-
-def _write(texts: list[str], file: Path) -> Path:
-    file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return file
 
 
 def _dit(*arguments: object) -> dict:
@@ -70,6 +66,6 @@ def text_quality(case: Case, source: Path, scratch: Path) -> str:
         ("Real", "", real),
         ("Real, shuffled; the unigram model", f"{unigram_nll(tokens, _LENGTH, _SEQUENCES):.2f}", shuffled),
     ):
-        file = _write(load_tokenizer(EMBEDDED_TOKENIZER).decode(windows.tolist()), scratch / f"{len(rows)}.jsonl")
+        file = json_lines(scratch / f"{len(rows)}.jsonl", load_tokenizer(EMBEDDED_TOKENIZER).decode(windows.tolist()))
         add(name, nll, _dit("genppl", file, "--scorer", "gpt2"))
     return "\n".join(rows)

@@ -1,14 +1,24 @@
 """LangDiT as a good engineer would write it in an afternoon: bf16 autocast, torch.compile, fused AdamW, full logits."""
 
+import math
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.case import Case, allow_tf32, rate
+import dit
+from benchmarks.case import Case
+from benchmarks.measure import autocast, rate
 from dit.models.embeddings import rotation
 from dit.models.langdit import LangDiT
+from dit.models.logits import Logits
 from dit.models.schedules import alpha_sigma
-from infra.devices import default_device, has_fast_bf16
+from dit.objectives.langflow.likelihood import negative_log_likelihood
+from dit.randomness import RowRandom
+from infra.devices import default_device
 
 
 class _Plain(nn.Module):
@@ -46,13 +56,8 @@ class _Plain(nn.Module):
         return (self.logits(features, shortcut).softmax(2) @ self.codebook()).float()
 
 
-def _autocast() -> torch.autocast:
-    return torch.autocast(default_device().type, torch.bfloat16, enabled=has_fast_bf16(default_device()))
-
-
 def training(case: Case) -> float:
     """Sequences a second. It self-conditions as we do, but has no EMA, schedule or data loading."""
-    allow_tf32()
     device, config = default_device(), case.text_config
     plain, quarter = _Plain(case).to(device), -(-case.text_batch // 4)
     optimizer = torch.optim.AdamW(plain.parameters(), 3e-4, weight_decay=0, fused=True)
@@ -64,9 +69,9 @@ def training(case: Case) -> float:
             alpha, sigma = alpha_sigma(gamma)
             codes = plain.codebook()[tokens]
             z, self_cond = alpha * codes + sigma * torch.randn_like(codes), torch.zeros_like(codes)
-            with torch.no_grad(), _autocast():
+            with torch.no_grad(), autocast():
                 self_cond[:quarter] = plain.estimate(*plain.features(z[:quarter], gamma[:quarter], self_cond[:quarter]))
-            with _autocast():
+            with autocast():
                 loss = plain.loss(*plain.features(z, gamma, self_cond), tokens)
             loss.backward()
             nn.utils.clip_grad_norm_(plain.parameters(), 1)
@@ -79,16 +84,50 @@ def training(case: Case) -> float:
 @torch.no_grad()
 def sampling(case: Case) -> float:
     """Sequence-calls a second."""
-    allow_tf32()
     device, config = default_device(), case.text_config
     plain = _Plain(case).to(device).eval()
 
     def steps() -> None:
         z = torch.randn(case.text_batch, config.length, config.width, device=device)
         estimate = torch.zeros_like(z)
-        with _autocast():
+        with autocast():
             for gamma in torch.linspace(4, 0, case.steps, device=device):
                 estimate = plain.estimate(*plain.features(z, gamma.expand(len(z)), estimate))
                 z = 0.9 * z + 0.1 * estimate
 
     return rate(steps, case.steps * case.text_batch)
+
+
+def likelihood(case: Case, weights: Path, steps: int) -> None:
+    """The same solver in float32, with all of a batch's logits made at once and kept for the backward pass."""
+
+    class WholeLogits(Logits):
+        def estimate(self, temperature: float = 1.0) -> Tensor:
+            return (
+                F.linear(self.features, self.vocabulary.matrix, self.vocabulary.bias).softmax(2)
+                @ self.vocabulary.codebook
+            )
+
+    device = default_device()
+    model: Any = dit.load(weights).to(device).requires_grad_(False)
+    tokens = torch.randint(case.vocabulary, (case.text_batch, model.config.length), device=device)
+    with patch("dit.models.langdit.Logits", WholeLogits):
+        for rows in tokens.split(4):
+            negative_log_likelihood(model, rows, RowRandom(rows[:, 0]), steps, "total").tolist()
+
+
+@torch.no_grad()
+def perplexity(scorer: str, texts: list[str]) -> tuple[float, int]:
+    """transformers' own loss in float32, eight texts at a time; and the number of tokens scored."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(scorer), AutoModelForCausalLM.from_pretrained(scorer)
+    tokenizer.pad_token, model, total, count = tokenizer.eos_token, model.to(default_device()), 0.0, 0
+    for start in range(0, len(texts), 8):
+        batch = tokenizer(texts[start : start + 8], padding=True, return_tensors="pt").to(model.device)
+        scored = int(batch.attention_mask[:, 1:].sum())
+        total += (
+            scored * model(**batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.item()
+        )
+        count += scored
+    return math.exp(total / count), count

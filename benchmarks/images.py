@@ -1,0 +1,91 @@
+"""The stages of images. Each benchmark takes a case and a scratch folder, and yields rows of the table."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks import image_baselines as baselines
+from benchmarks import inputs
+from benchmarks.case import Case
+from benchmarks.measure import REPEATS, Row, Side, ceiling, rate, run_dit, shard_to_shard, steady
+from infra.launch.rank import Rank
+from infra.telemetry.metrics import read_metrics
+from pipeline import costs
+from pipeline.settings.stages import SampleSettings
+from pipeline.shards.format import ShardManifest
+from pipeline.shards.reader import ShardReader
+from pipeline.training.batches import Order, latent_batches
+
+SHARDS = 1 + REPEATS
+
+
+def train_command(case: Case, data: Path, run: Path) -> tuple:
+    model = ("--model.name", case.model, "--size", case.size, "--global-batch", case.batch)
+    return "train", "dit-xl2-256", "--data", data, "--out", run, *model, *case.tuning, *case.precision
+
+
+def logged_rate(case: Case, command: tuple, run: Path, key: str) -> Side:
+    measured = run_dit(*command, "--steps", (1 + REPEATS) * case.steps, "--log-every", case.steps)
+    return Side(median(row[key] for row in read_metrics(run)[1:]), measured.peak_bytes)
+
+
+def train(case: Case, scratch: Path) -> Iterator[Row]:
+    """With DeepSpeed, the full loss, the EMA and data loading."""
+    data, run = inputs.latent_shards(scratch / "latents", case, count=1024), scratch / "run"
+    ours = logged_rate(case, train_command(case, data, run), run, "images_per_second")
+    yield Row(f"Training {case.title}: images", ours, steady(baselines.training, case), ceiling(3 * case.config.gflops))
+
+
+def sample_rate(case: Case, scratch: Path, weights: Path, shard: int, steps: int, *flags: object) -> Side:
+    """Sample-steps a second."""
+    sizes = ("--count", SHARDS * shard, "--shard-size", shard, "--steps", steps)
+    measured = run_dit("sample", weights, scratch / "out", *sizes, *case.tuning, *case.precision, *flags)
+    return shard_to_shard(measured, scratch / "out", shard * steps)
+
+
+def sample(case: Case, scratch: Path) -> Iterator[Row]:
+    """With a decoder of next to no work, as the baseline has none."""
+    flags = ("--batch", case.batch, "--guidance", 1.5, "--decoder", inputs.random_vae(scratch / "vae", [4] * 4))
+    ours = sample_rate(case, scratch, inputs.weights(scratch, case.config), case.batch, 2 * case.steps, *flags)
+    baseline = steady(baselines.guided_sampling, case)
+    yield Row(f"Guided sampling {case.title}: image-steps", ours, baseline, ceiling(2 * case.config.gflops))
+
+
+def decode(case: Case, scratch: Path) -> Iterator[Row]:
+    """`dit sample` with a model of next to no work, to finished shards of PNG."""
+    config, vae = case.config.model_copy(update={"depth": 1, "width": 16, "heads": 1}), inputs.vae(scratch, case)
+    ours = sample_rate(case, scratch, inputs.weights(scratch, config), case.count // SHARDS, 2, "--decoder", vae)
+    limit = ceiling(costs.evaluation_gflops(config, SampleSettings(count=1, steps=2)))
+    baseline = steady(baselines.coding, case, vae, "decode")
+    yield Row(f"Decoding at {case.size} px: images", ours._replace(rate=ours.rate / 2), baseline, limit)
+
+
+def encode(case: Case, scratch: Path) -> Iterator[Row]:
+    """From JPEG files to finished shards."""
+    vae, shard, out = inputs.vae(scratch, case), case.count // SHARDS, scratch / "out"
+    flags = ("--size", case.size, "--vae", vae, "--shard-size", shard, *case.tuning)
+    ours = shard_to_shard(run_dit("encode", inputs.jpeg_folder(scratch / "images", case), out, *flags), out, 2 * shard)
+    baseline = steady(baselines.coding, case, vae, "encode")
+    yield Row(f"Encoding at {case.size} px: views", ours, baseline, ceiling(costs.encoding_gflops(case.size, 1) / 2))
+
+
+def read(case: Case, scratch: Path) -> Iterator[Row]:
+    """The trainer's loader, shuffled and checksummed, with all its threads held to one core."""
+    for count in (4_096, 40_960):
+        data = inputs.latent_shards(scratch / str(count), case, count)
+        ours = steady(_read_shuffled, case, data, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+        baseline = steady(baselines.reading, data, count, CUDA_VISIBLE_DEVICES="")
+        yield Row(f"Reading {count:,} latents on one core: examples", ours, baseline)
+
+
+def _read_shuffled(case: Case, data: Path) -> float:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    steps, batch = range(1280), 32
+
+    def one_pass() -> None:
+        reader = ShardReader(data, ShardManifest.read(data, "latents"))
+        for _ in latent_batches(reader, Order(len(reader), batch, 0), steps, case.config.latent_shape, Rank()):
+            pass
+
+    return rate(one_pass, len(steps) * batch)
