@@ -60,7 +60,7 @@ def telemetry(case: Case, scratch: Path) -> Iterator[Line]:
     gauges.reset()
     with rank.gang(), lease.hold(scratch) as held, Exporter(scratch, "127.0.0.1", "train", "run").serving(0):
         meters = Meters(rank.device)
-        monitor = Monitor(TrainSettings(), MetricsLog(scratch, 0, held), meters, Pace("images", 1, 1, 1))
+        monitor = Monitor(TrainSettings(), MetricsLog(scratch, 0, held), meters, Pace("images", 1, float, 1))
 
         def loop() -> None:
             for step in meters.waiting_for(iter(range(steps))):

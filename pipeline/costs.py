@@ -11,19 +11,27 @@ _TAR_BYTES_PER_EXAMPLE = 2048
 _VAE_GFLOPS_AT_256_PX = {"encoder": 136, "decoder": 311}
 
 
-def training_gflops(model: Config, global_batch: int, steps: int) -> float:
+def step_gflops(model: Config, settings: TrainSettings, step: int) -> float:
     """As the paper counts: the backward pass is twice the forward pass."""
-    return 3 * model.gflops * global_batch * steps
+    if isinstance(model, DiTConfig) and (routing := settings.routing_at(step, model)):
+        return 3 * settings.global_batch * model.routed_gflops(routing)
+    return 3 * settings.global_batch * model.gflops
 
 
-def sampling_gflops(model: Config, steps: int, guidance: float) -> float:
-    """For one sample, without decoding it. Guidance calls the network twice a step."""
-    return model.gflops * steps * (1 if guidance == 1 else 2)
+def training_gflops(model: Config, settings: TrainSettings, steps: int) -> float:
+    early = min(steps, settings.routing_until or steps)
+    return early * step_gflops(model, settings, 0) + (steps - early) * step_gflops(model, settings, early)
+
+
+def sampling_gflops(model: Config, settings: SampleSettings) -> float:
+    """For one sample, without decoding it. Guidance doubles a call, and Heun makes two in a step."""
+    guided_share = (settings.guidance != 1) * (settings.guidance_interval[1] - settings.guidance_interval[0])
+    return model.gflops * settings.steps * (1 + guided_share) * (2 if settings.sampler == "heun" else 1)
 
 
 def evaluation_gflops(model: Config, settings: SampleSettings) -> float:
     decoding = _VAE_GFLOPS_AT_256_PX["decoder"] * (model.image_size / 256) ** 2 if isinstance(model, DiTConfig) else 0
-    return settings.count * (sampling_gflops(model, settings.steps, settings.guidance) + decoding)
+    return settings.count * (sampling_gflops(model, settings) + decoding)
 
 
 def encoding_gflops(size: int, images: int) -> float:

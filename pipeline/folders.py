@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from dit.models.config import BLOCK_SWITCHES
+from dit.weights.native import checkpoints
 from infra.errors import Fault, UserError
 from infra.storage import lease
 from infra.storage.files import PARTIAL, Location, free_bytes, remove_partials
@@ -15,10 +17,11 @@ SETTINGS = "settings.json"
 RECEIPTS = "pieces"
 SAMPLES = "samples"
 """In a run, where the jobs that score it write. They hold leases of their own."""
-RUN_MAY_CHANGE = (
+_RUN_MAY_CHANGE = (
     "data.location",
     "ranks",
     "train.steps",
+    "train.init_from",  # `initial_weights` has their hash
     "train.micro_batch",
     "train.zero",
     "train.precision",
@@ -33,6 +36,16 @@ RUN_MAY_CHANGE = (
     "train.validate_every",
     "train.validation_batches",
 )
+_BEFORE_THEY_WERE_SETTINGS = {
+    "model.objective": "ddpm",
+    **{f"model.{switch}": False for switch in BLOCK_SWITCHES},
+    "train.times": "uniform",
+    "train.direction_loss": False,
+    "train.routing_share": 0.0,
+    "initial_weights": None,
+    "guidance_interval": [0.0, 1.0],
+}
+"""What folders that do not name these were made with."""
 _RESULTS = (MANIFEST, f"{RECEIPTS}/[0-9]*.json", f"checkpoints/*/{MANIFEST}")
 
 
@@ -97,12 +110,19 @@ class Output:
         Stored(kind=self.kind, settings=self.settings).to_file(self.folder / SETTINGS)
 
     def _differences(self, stored: dict[str, Any]) -> list[str]:
-        before = flatten(stored)
+        before = _BEFORE_THEY_WERE_SETTINGS | flatten(stored) if stored else {}
         return [
             f"{name} is {json.dumps(before[name])} there and {json.dumps(value)} here"
             for name, value in flatten(self.settings).items()
             if name in before and before[name] != value and name not in self.may_change
         ]
+
+
+def run_output(run: Location, settings: dict[str, Any]) -> Output:
+    """The end of routing may move, as long as neither it nor the old one lies in the run's past."""
+    step, stored = max(checkpoints(run), default=0), stored_settings(run, "run") or settings
+    is_ahead = all((each["train"].get("routing_until") or step) >= step for each in (stored, settings))
+    return Output(run, "run", settings, _RUN_MAY_CHANGE + ("train.routing_until",) * is_ahead)
 
 
 @dataclass(frozen=True)

@@ -38,10 +38,11 @@ class Trial:
     evaluations: list[Evaluation]
     trains: bool = True
 
-    def check_sampling(self, model: Config) -> None:
+    def check(self, model: Config) -> None:
+        self.recipe.train.check_for(model)
         for evaluation in self.evaluations:
             if isinstance(model, DiTConfig):
-                evaluation.settings.check_for_images(model.classes, can_guide=self.recipe.train.label_dropout > 0)
+                evaluation.settings.check_for_images(model, can_guide=self.recipe.train.label_dropout > 0)
             else:
                 evaluation.settings.check_for_text(model.formulation)
 

@@ -33,6 +33,8 @@ TINY_RECIPE = {
         "checkpoint_every": 5,
     },
 }
+FAST = {"objective": "flow", "swiglu": True, "rms_norm": True, "qk_norm": True, "rotary": True}
+
 TINY_TEXT_RECIPE = {
     "tokenize": {"tokenizer": "embedded:prose-bpe"},
     "langdit": {"depth": 2, "width": 24, "heads": 3, "length": 12, "narrow_condition_width": 8, "shortcut_warmup": 10},

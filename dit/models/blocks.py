@@ -18,6 +18,7 @@ class Style(NamedTuple):
     condition_width: int | None = None
     attention_bias: bool = True
     qk_norm: bool = False
+    swiglu: bool = False
 
 
 class Block(nn.Module):
@@ -26,7 +27,7 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float, style: Style = Style()) -> None:
         super().__init__()
         self.attention = SelfAttention(width, heads, bias=style.attention_bias, qk_norm=style.qk_norm)
-        self.mlp = MLP(width)
+        self.mlp = MLP(width, gated=style.swiglu)
         self.dropout = nn.Dropout(dropout)
 
 
@@ -86,7 +87,7 @@ class InContextBlock(Block):
         return h + self.dropout(self.mlp(self.mlp_norm(h)))
 
 
-BLOCKS: dict[Conditioning, type[Block]] = {
+BLOCKS: dict[Conditioning, Callable[..., Block]] = {
     "adaln-zero": AdaLNZeroBlock,
     "adaln": AdaLNBlock,
     "cross-attention": CrossAttentionBlock,

@@ -10,6 +10,11 @@ TIME_FEATURES = 256
 MLP_RATIO = 4
 
 Conditioning = Literal["adaln-zero", "adaln", "cross-attention", "in-context"]
+Objective = Literal["ddpm", "flow"]
+Sampler = Literal["ddpm", "ddim", "euler", "heun"]
+SAMPLERS: dict[Objective, tuple[Sampler, ...]] = {"ddpm": ("ddpm", "ddim"), "flow": ("euler", "heun")}
+"""The first is the default."""
+BLOCK_SWITCHES = ("swiglu", "rms_norm", "qk_norm", "rotary")
 
 
 class Size(NamedTuple):
@@ -22,6 +27,13 @@ SIZES = {"S": Size(12, 384, 6), "B": Size(12, 768, 12), "L": Size(24, 1024, 16),
 PAPER_MODELS = {
     f"{name}/{patch}": {**size._asdict(), "patch": patch} for name, size in SIZES.items() for patch in (2, 4, 8)
 }
+
+
+class Routing(NamedTuple):
+    """In training, only `kept` of each image's tokens pass through these blocks."""
+
+    blocks: range
+    kept: int
 
 
 def mlp_width(width: int, gated: bool) -> int:
@@ -40,15 +52,26 @@ class DiTConfig(BaseModel):
     classes: PositiveInt = 1000
     conditioning: Conditioning = "adaln-zero"
     dropout: float = Field(0.0, ge=0, lt=1)
+    objective: Objective = "ddpm"
+    swiglu: bool = False
+    rms_norm: bool = False
+    qk_norm: bool = False
+    rotary: bool = False
 
     @model_validator(mode="after")
-    def _check_divisibility(self) -> Self:
+    def _check(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"width {self.width} must be a multiple of heads ({self.heads})")
         if self.width % 4:
             raise ValueError(f"width {self.width} must be a multiple of 4, for the position table")
         if self.latent_size % self.patch:
             raise ValueError(f"patch {self.patch} must divide the latent side, {self.latent_size} (image size / 8)")
+        if self.conditioning != "adaln-zero" and (on := [name for name in BLOCK_SWITCHES if getattr(self, name)]):
+            raise ValueError(f"`{on[0]}` needs adaln-zero conditioning")
+        if (self.rotary or self.qk_norm) and self.width % (4 * self.heads):
+            raise ValueError(
+                f"`rotary` and `qk_norm` need heads of a multiple of 4 features, not {self.width // self.heads}"
+            )
         return self
 
     @property
@@ -68,38 +91,52 @@ class DiTConfig(BaseModel):
         return self.patches + (2 if self.conditioning == "in-context" else 0)
 
     @property
+    def output_channels(self) -> int:
+        """DDPM's network gives a variance value beside each noise estimate."""
+        return LATENT_CHANNELS * (2 if self.objective == "ddpm" else 1)
+
+    @property
     def gflops(self) -> float:
         """10^9 multiply-adds in one forward pass, as the paper counts: linear layers and the attention products."""
-        d, n = self.width, self.tokens
-        block = n * (4 + 2 * MLP_RATIO) * d * d + 2 * n * n * d
-        block += {
+        d, ends = self.width, self.patches * self.patch**2 * (LATENT_CHANNELS + self.output_channels)
+        condition = TIME_FEATURES + d + (2 * d if self.conditioning.startswith("adaln") else 0)
+        return (self.depth * self._block_products(self.tokens) + (ends + condition) * d) / 1e9
+
+    def routed_gflops(self, routing: Routing) -> float:
+        saved = self._block_products(self.tokens) - self._block_products(routing.kept)
+        return self.gflops - len(routing.blocks) * saved / 1e9
+
+    def _block_products(self, n: int) -> int:
+        d = self.width
+        conditioning = {
             "adaln-zero": 6 * d * d,
             "adaln": 4 * d * d,
             "cross-attention": (2 * n + 4) * d * d + 4 * n * d,
             "in-context": 0,
         }[self.conditioning]
-        patch_values = self.patch**2 * LATENT_CHANNELS
-        embeddings = self.patches * patch_values * d + TIME_FEATURES * d + d * d
-        head = self.patches * d * 2 * patch_values + (2 * d * d if self.conditioning.startswith("adaln") else 0)
-        return (self.depth * block + embeddings + head) / 1e9
+        return n * d * (4 * d + (2 + self.swiglu) * mlp_width(d, self.swiglu)) + 2 * n * n * d + conditioning
 
     @property
     def parameters(self) -> int:
-        d, patch_values = self.width, self.patch**2 * LATENT_CHANNELS
-        linear, norm = d * d + d, 2 * d
-        block = 4 * linear + 2 * MLP_RATIO * d * d + (MLP_RATIO + 1) * d
+        d, hidden = self.width, mlp_width(self.width, self.swiglu)
+        linear, norm, gain = d * d + d, 2 * d, d * self.rms_norm
+        block = 4 * linear + (1 + self.swiglu) * hidden * (d + 1) + (hidden + 1) * d
         block += {
-            "adaln-zero": 6 * linear,
+            "adaln-zero": 6 * linear + 2 * gain + 2 * d // self.heads * self.qk_norm,
             "adaln": 4 * linear,
             "cross-attention": 4 * linear + 3 * norm,
             "in-context": 2 * norm,
         }[self.conditioning]
-        embeddings = (patch_values + 1) * d + (TIME_FEATURES + 1) * d + linear + (self.classes + 1) * d
-        head = 2 * patch_values * (d + 1) + (2 * linear if self.conditioning.startswith("adaln") else norm)
+        embeddings = (
+            (self.patch**2 * LATENT_CHANNELS + 1) * d + (TIME_FEATURES + 1) * d + linear + (self.classes + 1) * d
+        )
+        head = self.patch**2 * self.output_channels * (d + 1)
+        head += 2 * linear + gain if self.conditioning.startswith("adaln") else norm
         return self.depth * block + embeddings + head
 
     @property
     def activations(self) -> int:
         """An upper bound on the values that one example keeps for the backward pass."""
         per_token = 22 + (5 if self.conditioning == "cross-attention" else 0) + (3 if self.dropout else 0)
+        per_token += 3 * self.swiglu + 4 * self.rms_norm + 6 * self.qk_norm + 2 * self.rotary
         return (self.depth + 1) * per_token * self.tokens * self.width

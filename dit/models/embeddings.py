@@ -36,6 +36,12 @@ def rotation(length: int, head_width: int, device: torch.device) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()]).float()
 
 
+def rotation_2d(side: int, head_width: int) -> Tensor:
+    """The same for a square of patches: half of a head's pairs turn with the row, and half with the column."""
+    line = rotation(side, head_width // 2, torch.device("cpu"))
+    return torch.cat([line.repeat_interleave(side, dim=1), line.repeat(1, side, 1)], dim=2)
+
+
 class TimeEmbedding(nn.Module):
     frequencies: Tensor
 

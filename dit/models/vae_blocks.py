@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -25,6 +26,20 @@ class MixedBlock(nn.Module):
         h = self.conv1(F.silu(self.norm1(x), inplace=True).bfloat16())
         h = self.conv2(F.silu(self.norm2(h.float()), inplace=True).bfloat16())
         return h.float().add_(self.shortcut(x))
+
+
+class FoldedUpsample(nn.Module):
+    """Doubling each pixel and then a 3 x 3 convolution, as one transposed convolution with 4/9 of the work."""
+
+    def __init__(self, conv: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        taps = torch.tensor([[0.0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], device=conv.weight.device)
+        folded = torch.einsum("ya,xb,oiab->ioyx", taps, taps, conv.weight.float())  # taps that fall on one pixel add up
+        self.weight = nn.Buffer(folded.to(dtype).contiguous(memory_format=torch.channels_last))
+        self.bias = conv.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv_transpose2d(x.to(self.weight.dtype), self.weight, stride=2, padding=1) + self.bias.view(-1, 1, 1)
 
 
 class FusedBlocks(nn.Module):
@@ -51,15 +66,20 @@ def _norm(norm: nn.GroupNorm, x: Tensor, bias: Tensor | None, skip: Tensor | Non
 
 
 def mix_precision(network: nn.Module) -> None:
-    _replace(network, lambda _, blocks: list(map(MixedBlock, blocks)))
+    _replace(network, "resnets", lambda _, blocks: list(map(MixedBlock, blocks)))
+    _replace(network, "upsamplers", lambda _, layers: [FoldedUpsample(each.conv, torch.bfloat16) for each in layers])
 
 
 def fuse_norms(network: nn.Module) -> None:
-    """Attention stands between the two blocks in the middle."""
-    _replace(network, lambda name, blocks: list(map(FusedBlocks, blocks)) if "mid" in name else [FusedBlocks(*blocks)])
+    def fused(name: str, blocks: nn.ModuleList) -> list[nn.Module]:
+        """Attention stands between the two blocks in the middle."""
+        return list(map(FusedBlocks, blocks)) if "mid" in name else [FusedBlocks(*blocks)]
+
+    _replace(network, "resnets", fused)
+    _replace(network, "upsamplers", lambda _, layers: [FoldedUpsample(x.conv, x.conv.weight.dtype) for x in layers])
 
 
-def _replace(network: nn.Module, new: Callable[[str, nn.ModuleList], list[nn.Module]]) -> None:
+def _replace(network: nn.Module, suffix: str, new: Callable[[str, Any], list[nn.Module]]) -> None:
     for name, module in list(network.named_modules()):
-        if name.endswith("resnets") and isinstance(module, nn.ModuleList):
+        if name.endswith(suffix) and isinstance(module, nn.ModuleList):
             network.set_submodule(name, nn.ModuleList(new(name, module)))

@@ -1,9 +1,32 @@
 """Classifier-free guidance."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from dit.objectives.ddpm.chain import Denoiser
+from dit.randomness import RowRandom
+
+Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""(x, times, labels) to what the objective predicts, as a DiT is called."""
+
+
+def drop_labels(y: Tensor, share: float, null_label: int, random: RowRandom) -> Tensor:
+    """Training on the null label now and then is what makes guidance possible."""
+    return y.masked_fill(random.uniform("label dropout") < share, null_label)
+
+
+class Guidance(NamedTuple):
+    scale: float = 1.0
+    channels: int = 3
+    null_label: int = 0
+    interval: tuple[float, float] = (0.0, 1.0)
+    """Of the way from noise at 0 to the data at 1. Outside it, a step is unguided and makes no null call."""
+
+    def at(self, progress: float, model: Denoiser) -> Denoiser:
+        is_inside = self.interval[0] <= progress <= self.interval[1]
+        return guided(model, self.scale, self.channels, self.null_label) if is_inside else model
 
 
 def guided(model: Denoiser, scale: float, channels: int, null_label: int) -> Denoiser:

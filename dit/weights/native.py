@@ -45,6 +45,8 @@ class Latents(BaseModel, frozen=True):
     scale: float = LATENT_SCALE
     unseen_labels: tuple[int, ...] = ()
     """Labels never trained: the rest of ImageNet's for a subset of it, and the null label without label dropout."""
+    class_names: str | None = None
+    """A fingerprint of them."""
 
 
 class Tokens(BaseModel, frozen=True):
@@ -54,6 +56,9 @@ class Tokens(BaseModel, frozen=True):
     fingerprint: str | None = None
     """Of its table of tokens."""
     packing: Literal["crops", "wrapped"] = "wrapped"
+
+    def are_of(self, tokenizer: str, fingerprint: str | None) -> bool:
+        return (self.fingerprint or self.tokenizer) in (fingerprint, tokenizer)
 
 
 class Description(BaseModel, frozen=True):

@@ -1,5 +1,6 @@
 """CUDA graphs over the blocks: a block's dozens of kernel launches become one."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -15,6 +16,10 @@ def captured_afterwards(blocks: Sequence[FlatBlock]) -> Iterator[None]:
 
     Enter this only after `deepspeed.initialize`, which moves the weights: a graph reads them by address.
     """
+    for block in blocks:
+        block.run = block.run_without_gradients
+    gc.collect()  # earlier graphs lie in cycles, and hold all their activations
+    torch.cuda.empty_cache()
     examples: dict[torch.nn.Module, tuple[Tensor, ...]] = {}
 
     def note(block: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:

@@ -79,14 +79,22 @@ class Engine(Generic[Batch]):
         self._sums = [_Float32Sum(flat) for flat in flats if execution.zero == 1 and execution.accumulation > 1]
 
         # ZeRO links the optimizer's state to parameters only after a step. This one creates it, and compiles.
-        blocks = cast(Sequence[FlatBlock], self._model.blocks)
-        with captured_afterwards(blocks) if execution.cuda_graphs else nullcontext():
-            self.step([example] * execution.accumulation, learning_rate=0.0)
+        self._is_graphed = self._captures_next = execution.cuda_graphs
+        self.step([example] * execution.accumulation, learning_rate=0.0)
         weights = dict(model.named_parameters())
         self._restore(state or State({"raw": weights, "ema": weights}, updates=0))
 
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> dict[str, Tensor]:
         """One update. Gives this rank's mean loss terms, `grad_norm` and `applied`, all still on the device."""
+        captures, self._captures_next = self._captures_next, False
+        with captured_afterwards(cast(Sequence[FlatBlock], self._model.blocks)) if captures else nullcontext():
+            return self._update(micro_batches, learning_rate)
+
+    def change_loss(self, loss: Callable[[Any, Batch], dict[str, Tensor]]) -> None:
+        """It may call the blocks with other shapes. The next step then runs without graphs, and captures new ones."""
+        self._loss, self._captures_next = loss, self._is_graphed
+
+    def _update(self, micro_batches: Sequence[Batch], learning_rate: float) -> dict[str, Tensor]:
         self._optimizer.param_groups[0]["lr"] = learning_rate
         updates_before = self._optimizer.updates.clone()
         terms = []

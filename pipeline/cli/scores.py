@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from infra.telemetry.terminal import say, table
-from pipeline.results.scores import title
+from pipeline.results.scores import describe_sampling, title
 
 
 def show_scores(record: dict[str, Any], as_json: bool) -> None:
@@ -39,7 +39,7 @@ def _genppl(record: dict[str, Any]) -> list[tuple[str, str]]:
         ("samples", f"{samples['count']:,}, {samples['location']}"),
     ]
     if settings:
-        how = "{steps} {sampler} steps, temperature {temperature:g}, {length:,} tokens, seed {seed}, {precision}"
+        how = describe_sampling(settings) + ", {length:,} tokens, seed {seed}, {precision}"
         rows += [_weights(settings["weights"]), ("sampling", how.format(**settings))]
         rows.append(("protocol", settings["protocol"] or "none of the paper's"))
     return rows
@@ -74,9 +74,7 @@ def _fid(record: dict[str, Any]) -> list[tuple[str, str]]:
             _weights(settings["weights"]),
             (
                 "sampling",
-                f"{settings['steps']} {settings['sampler'].upper()} steps, guidance {settings['guidance']:g} on "
-                f"{settings['guided_channels']} channels, {settings['labels']} labels, seed {settings['seed']}, "
-                f"{settings['precision']}",
+                describe_sampling(settings) + ", {labels} labels, seed {seed}, {precision}".format(**settings),
             ),
             ("decoder", settings["decoder"]),
             ("protocol", settings["protocol"] or "none of the paper's"),

@@ -127,7 +127,7 @@ class Train(TrainSettings, Launched):
                 trial = to_train(name, recipe, [Variant("", recipe)], data, out, out / SAMPLES)
             (train,) = Chains(site).of(trial, submits_last=True)
             if trial.evaluations and (data / MANIFEST).is_file():
-                trial.check_sampling(train.model)  # type: ignore[attr-defined]
+                trial.check(train.model)  # type: ignore[attr-defined]
             check_references([trial], [train], thorough=not self.dry_run)
             return train
 

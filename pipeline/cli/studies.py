@@ -57,7 +57,7 @@ class Run(Recipe, Launched):
         choose_tuning(recipe.sample, machines.hardware, gflops=0)
         check_precision(recipe.sample.precision, config.width, machines.hardware)
         trial = to_train(name, recipe, [Variant("", recipe)], data, out / RUN, out / SAMPLES)
-        trial.check_sampling(config)
+        trial.check(config)
         (train,) = Chains(site, source, _report_by_jobs(out, placement)).of(trial)
         check_references([trial], [train], thorough=not self.dry_run and not train.progress())
 

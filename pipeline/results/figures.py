@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from dit.models.config import SAMPLERS, DiTConfig
 from pipeline.results.measurements import History, Measurement
+from pipeline.results.scores import sampler_title
 
 _POINTS_ON_A_CURVE = 300
 _ROWS_IN_A_MEAN = 10
@@ -14,6 +16,7 @@ _AXES = {
     "gflops": "Gflops of one forward pass",
     "parameters": "Parameters",
     "training_gflops": "Training compute (Gflops)",
+    "gpu_hours": "GPU-hours of training (on CPUs, hours of a rank)",
     "sampling_gflops": "Sampling compute for one image (Gflops)",
     "guidance": "Guidance scale",
 }
@@ -46,6 +49,7 @@ def figures(histories: Sequence[History]) -> Iterator[Figure]:
         yield _figure(curves, "step")
         if len(histories) > 1:
             yield _figure(curves, "training_gflops")
+            yield _figure(curves, "gpu_hours")
     if across := _comparable(measurements, "gflops", free="run"):
         yield _figure(across, "parameters")
         yield from (_figure(across, "gflops", metric) for metric in across[0].score.values)
@@ -56,7 +60,16 @@ def figures(histories: Sequence[History]) -> Iterator[Figure]:
 
 
 def _objective(history: History) -> str | None:
-    return getattr(history.run.model, "formulation", None)
+    """None for the DiT paper's."""
+    model, train = history.run.model, (history.run.settings or {})["train"]
+    if not isinstance(model, DiTConfig):
+        return model.formulation
+    terms = [
+        "flow matching",
+        train.get("times") == "logit-normal" and "logit-normal",
+        train.get("direction_loss") and "direction",
+    ]
+    return ", ".join(filter(None, terms)) if model.objective == "flow" else None
 
 
 def _text_figures(measurements: Sequence[Measurement]) -> Iterator[Figure]:
@@ -102,6 +115,8 @@ def _comparable(measurements: Sequence[Measurement], axis: str, free: str) -> li
     groups: dict[str, list[Measurement]] = defaultdict(list)
     for measurement in measurements:
         held = measurement.conditions | {"step": measurement.score.step, free: None}
+        if held["sampler"] in [own[0] for own in SAMPLERS.values()]:  # each objective has a sampler of its own
+            held["sampler"] = None
         groups[repr(held)].append(measurement)
 
     def varies(group: list[Measurement]) -> bool:
@@ -123,12 +138,11 @@ def _figure(group: list[Measurement], axis: str, metric: str | None = None, free
             if metric in values:
                 points.append((measurement.axes[axis], values[metric]))
     held = first.conditions
+    samplers = " or ".join(sorted({sampler_title(each.conditions["sampler"]) for each in group}))
     parts = {
         "step": f"step {first.score.step:,}" if len({each.score.step for each in group}) == 1 else "",
         "count": f"{held['count']:,} samples",
-        "steps": f"{held['steps']} steps"
-        if first.score.is_text
-        else f"{held['steps']} {held['sampler'].upper()} steps",
+        "steps": f"{held['steps']} steps" if first.score.is_text else f"{held['steps']} {samplers} steps",
     }
     if first.score.is_text:
         parts["scorer"] = f"temperature {held['temperature']:g}, scored by {held['scorer_name'].split('/')[-1]}"

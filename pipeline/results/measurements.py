@@ -8,7 +8,8 @@ from infra.telemetry.metrics import read_metrics
 from pipeline import costs
 from pipeline.results.paper import paper_values
 from pipeline.results.runs import Run
-from pipeline.results.scores import StoredScore, sample_folders, scores_in
+from pipeline.results.scores import StoredScore, guidance_interval, sample_folders, scores_in
+from pipeline.settings.stages import SampleSettings, TrainSettings
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,34 @@ class History:
     @classmethod
     def read(cls, run: Run) -> Self:
         samples = sample_folders(run.samples_homes)
-        scores = (StoredScore(folder, record) for folder in samples for record in scores_in(folder))
-        measurements = sorted(
-            (Measurement(run, score) for score in scores if score.is_of(run.folder)), key=Measurement.order
+        scores = [StoredScore(folder, record) for folder in samples for record in scores_in(folder)]
+        log = read_metrics(run.folder)
+        measurements = [
+            Measurement(run, each, _device_hours(run, log, each.step)) for each in scores if each.is_of(run.folder)
+        ]
+        return cls(
+            run, [row for row in log if row["loss"] is not None], samples, sorted(measurements, key=Measurement.order)
         )
-        return cls(run, [row for row in read_metrics(run.folder) if row["loss"] is not None], samples, measurements)
+
+
+def _device_hours(run: Run, log: list[dict[str, Any]], step: int) -> float:
+    """Up to `step`, at each logged row's pace. Queues, start-up, validation and work lost to a kill are not in it."""
+    assert run.settings
+    in_a_step = run.settings["train"]["global_batch"] * getattr(run.model, "length", 1)
+    seconds, done = 0.0, 0
+    for row in log:
+        pace = in_a_step / (row.get("images_per_second") or row["tokens_per_second"])
+        seconds += (min(row["step"], step) - done) * pace * row.get("ranks", run.settings["ranks"])
+        if (done := row["step"]) >= step:
+            break
+    return seconds / 3600
 
 
 @dataclass(frozen=True)
 class Measurement:
     run: Run
     score: StoredScore
+    gpu_hours: float
 
     @property
     def conditions(self) -> dict[str, Any]:
@@ -44,6 +62,7 @@ class Measurement:
             return {name: sampling[name] for name in shared} | network | scorer
         names = ("count", "size", "sampler", "steps", "guidance", "guided_channels", "decoder", "labels", "classes")
         return {name: sampling[name] for name in (*names, "seed")} | {
+            "guidance_interval": guidance_interval(sampling),
             **network,
             "features": record["features"]["name"],
             "features_sha256": record["features"]["sha256"],
@@ -56,14 +75,17 @@ class Measurement:
     def axes(self) -> dict[str, float]:
         assert self.run.settings
         model, sampling, step = self.run.model, self.score.sampling, self.score.step
-        guidance = sampling.get("guidance", 1)
+        how = SampleSettings.model_construct(**sampling)
         return {
             "step": step,
             "gflops": model.gflops,
             "parameters": model.parameters,
-            "training_gflops": costs.training_gflops(model, self.run.settings["train"]["global_batch"], step),
-            "sampling_gflops": costs.sampling_gflops(model, sampling["steps"], guidance),
-            "guidance": guidance,
+            "training_gflops": costs.training_gflops(
+                model, TrainSettings.model_construct(**self.run.settings["train"]), step
+            ),
+            "gpu_hours": self.gpu_hours,
+            "sampling_gflops": costs.sampling_gflops(model, how),
+            "guidance": how.guidance,
         }
 
     @property

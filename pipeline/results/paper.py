@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from dit.models.config import PAPER_MODELS, DiTConfig
-from pipeline.results.scores import StoredScore
+from dit.models.config import BLOCK_SWITCHES, PAPER_MODELS, DiTConfig
+from pipeline.results.scores import StoredScore, guidance_interval
 from pipeline.settings.recipe import resolve
 from pipeline.settings.site import Site
 
@@ -58,7 +58,9 @@ def paper_values(run_settings: dict[str, Any], score: StoredScore) -> dict[str, 
         run_settings["data"]["images"] == IMAGENET_IMAGES
         and (model.classes, model.dropout) == (1000, 0)
         and _TRAINING.items() <= run_settings["train"].items()
-        and not run_settings["train"].get("ema_ramp")
+        and not any(getattr(model, switch) for switch in BLOCK_SWITCHES)
+        and not any(run_settings["train"].get(name) for name in ("ema_ramp", "routing_share", "init_from"))
+        and guidance_interval(sampling) == (0, 1)
         and (sampling["sampler"], sampling["labels"], sampling["classes"]) == ("ddpm", "random", None)
         and sampling["weights"]["kind"] == "ema"
         and score.record["features"]["name"] == "inception"
@@ -88,6 +90,7 @@ def _langdit_values(run_settings: dict[str, Any], score: StoredScore) -> dict[st
         if (
             run_settings["model"] == paper.langdit.config(1).model_dump(mode="json")
             and run_settings["objective"] == paper.langdit.objective()
+            and not run_settings.get("initial_weights")
             and training.items() <= run_settings["train"].items()
             and (data["tokenizer"], data["documents"]) == (paper.tokenize.tokenizer, OPENWEBTEXT_DOCUMENTS)
             and (scorer["name"], scorer["counting"]) == (paper.genppl.scorer, "langflow")

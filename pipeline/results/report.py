@@ -13,6 +13,7 @@ from pipeline.results.drawing import data_url, draw, strip
 from pipeline.results.figures import figures
 from pipeline.results.measurements import History
 from pipeline.results.runs import find_runs
+from pipeline.results.scores import describe_sampling
 from pipeline.results.spreadsheet import as_csv
 from pipeline.results.status import read_statuses
 
@@ -30,6 +31,7 @@ def write_report(folder: Location, file: Location) -> None:
     page = environment.from_string(_TEMPLATE).render(
         title=folder.resolve().name,
         statuses=statuses,
+        sampling=describe_sampling,
         models={run.name: run.model for run in started},
         figures=[(figure, draw(figure, names)) for figure in figures(histories)],
         measurements=[measurement for history in histories for measurement in history.measurements],

@@ -74,6 +74,26 @@ def title(key: str, count: int) -> str:
     return f"FID-{count // 1000}K" if count % 1000 == 0 else f"FID-{count}"
 
 
+def sampler_title(name: str) -> str:
+    return name.upper() if name in ("ddpm", "ddim") else name.title()
+
+
+def describe_sampling(how: dict[str, Any]) -> str:
+    """From the settings that samples record."""
+    sampler = sampler_title(how["sampler"])
+    if "temperature" in how:
+        return f"{how['steps']} {sampler} steps, temperature {how['temperature']:g}"
+    guidance = f", guidance {how['guidance']:g} on {how['guided_channels']} channels"
+    if (interval := guidance_interval(how)) != (0, 1):
+        guidance += " from {:g} to {:g}".format(*interval)
+    return f"{how['steps']} {sampler} steps" + guidance * (how["guidance"] != 1)
+
+
+def guidance_interval(how: dict[str, Any]) -> tuple[float, ...]:
+    """Older samples do not name one."""
+    return tuple(how.get("guidance_interval", (0.0, 1.0)))
+
+
 def scores_in(samples: Location) -> list[dict[str, Any]]:
     names = sorted(file.name for file in samples.glob(f"{SCORES}/[!.]*.json"))
     return [json.loads((samples / SCORES / name).read_bytes()) for name in names]

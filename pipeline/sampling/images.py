@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dit.models.config import DiTConfig
+from dit.models.config import SAMPLERS, DiTConfig
 from dit.models.dit import DiT
 from dit.models.vae import VAE, Pending, vae_folder
-from dit.objectives.ddpm.chain import Chain
-from dit.objectives.ddpm.generate import generate
+from dit.objectives.generate_latents import generate_latents
+from dit.objectives.guidance import Guidance
 from dit.randomness import RowRandom
 from dit.weights.native import Description
 from pipeline.costs import sample_bytes
@@ -37,16 +37,14 @@ class Images(Medium):
 
     def resolve(self, settings: SampleSettings) -> SampleSettings:
         classes, latents = self._config.classes, self.description.latents
-        settings.check_for_images(classes, can_guide=classes not in latents.unseen_labels)
+        settings.check_for_images(self._config, can_guide=classes not in latents.unseen_labels)
         decoder = settings.decoder or latents.vae
-        return settings.model_copy(update={"decoder": _DECODERS.get(decoder, decoder)})
+        sampler = settings.sampler or SAMPLERS[self._config.objective][0]
+        return settings.model_copy(update={"decoder": _DECODERS.get(decoder, decoder), "sampler": sampler})
 
     def recorded(self, settings: SampleSettings) -> dict[str, Any]:
         own = settings.model_dump(mode="json", exclude={"step", "ema", "heads", "temperature", "length"})
         return own | {"size": self._config.image_size}
-
-    def how(self, settings: SampleSettings) -> str:
-        return f"{settings.steps} {settings.sampler.upper()} steps, guidance {settings.guidance:g}"
 
     def bytes_needed(self, settings: SampleSettings, count: int) -> int:
         return sample_bytes(self._config, count, settings.count * settings.npz)
@@ -63,19 +61,17 @@ class Images(Medium):
     def maker(self, model: DiT, settings: SampleSettings, device: torch.device) -> Maker:
         scale, mixed = self.description.latents.scale, settings.precision != "fp32"
         vae = VAE(str(settings.decoder), scale, device, mixed=mixed, tuning=model.tuning)
-        chain = Chain(settings.steps, device)
+        guidance = Guidance(
+            settings.guidance, settings.guided_channels, self._config.classes, settings.guidance_interval
+        )
 
         def make(rows: Tensor) -> Iterator[Example]:
-            labels = choose_labels(settings, self.description, rows)
-            latents = generate(
-                model,
-                chain,
-                labels.to(device),
+            assert settings.sampler
+            labels, random = (
+                choose_labels(settings, self.description, rows),
                 RowRandom.of(rows.to(device), "sample", settings.seed),
-                sampler=settings.sampler,
-                guidance=settings.guidance,
-                guided_channels=settings.guided_channels,
             )
+            latents = generate_latents(model, labels.to(device), random, settings.sampler, settings.steps, guidance)
             return _examples(rows, labels, vae.decode(latents))
 
         return make

@@ -39,9 +39,6 @@ class Medium(ABC):
     def recorded(self, settings: SampleSettings) -> dict[str, Any]: ...
 
     @abstractmethod
-    def how(self, settings: SampleSettings) -> str: ...
-
-    @abstractmethod
     def bytes_needed(self, settings: SampleSettings, count: int) -> int: ...
 
     @abstractmethod

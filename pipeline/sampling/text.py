@@ -42,15 +42,12 @@ class Text(Medium):
     def departures(self, settings: SampleSettings) -> list[str]:
         own = {
             "length": (settings.length or self._config.length) != _PROTOCOL_LENGTH,
-            "sampler": (self._config.formulation, settings.sampler) == ("plaid", "ddim"),
+            "sampler": (self._config.formulation, self._sampler(settings)) == ("plaid", "euler"),
         }
         return super().departures(settings) + [name for name, differs in own.items() if differs and settings.protocol]
 
     def recorded(self, settings: SampleSettings) -> dict[str, Any]:
         return settings.model_dump(mode="json", include=_RECORDED) | {"sampler": self._sampler(settings)}
-
-    def how(self, settings: SampleSettings) -> str:
-        return f"{settings.steps} {self._sampler(settings).title()} steps, temperature {settings.temperature:g}"
 
     def bytes_needed(self, settings: SampleSettings, count: int) -> int:
         return sample_bytes(self._config, count, 0)
@@ -93,4 +90,4 @@ class Text(Medium):
         return make
 
     def _sampler(self, settings: SampleSettings) -> str:
-        return "ancestral" if (self._config.formulation, settings.sampler) == ("plaid", "ddpm") else "euler"
+        return "ancestral" if self._config.formulation == "plaid" and settings.sampler in (None, "ddpm") else "euler"

@@ -4,7 +4,14 @@ from typing import Any
 
 from pipeline.settings.stages import ProtocolName, SampleSettings
 
-_SHARED = {"sampler": "ddpm", "guidance": 1.0, "labels": "random", "classes": None, "ema": True}
+_SHARED = {
+    "sampler": "ddpm",
+    "guidance": 1.0,
+    "guidance_interval": (0.0, 1.0),
+    "labels": "random",
+    "classes": None,
+    "ema": True,
+}
 _TEXT = {"count": 1024, "temperature": 1.0, "ema": True}
 
 PROTOCOLS: dict[ProtocolName, dict[str, Any]] = {

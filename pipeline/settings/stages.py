@@ -4,10 +4,20 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from dit.models.config import PAPER_MODELS, PIXELS_PER_LATENT, Conditioning, DiTConfig
+from dit.models.config import (
+    PAPER_MODELS,
+    PIXELS_PER_LATENT,
+    SAMPLERS,
+    Conditioning,
+    DiTConfig,
+    Objective,
+    Routing,
+    Sampler,
+)
+from dit.models.langdit_config import LangDiTConfig
 from dit.weights.native import DEFAULT_VAE
 from infra.errors import UserError
-from pipeline.settings.base import LocalPath, Settings, validate
+from pipeline.settings.base import AnyPath, LocalPath, Settings, validate
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 ImageSize = Annotated[int, Field(gt=0, le=2048, multiple_of=PIXELS_PER_LATENT)]
@@ -54,6 +64,16 @@ class ModelSettings(Settings):
     """The number of classes that the data must have. Default: whatever it has."""
     dropout: Share = 0.0
     """Dropout on each sublayer's output."""
+    objective: Objective = "ddpm"
+    """The paper's diffusion with learned variance, or flow matching."""
+    swiglu: bool = False
+    """SwiGLU in place of the GELU MLP, with as many parameters."""
+    rms_norm: bool = False
+    """RMSNorm with a learned gain in place of LayerNorm."""
+    qk_norm: bool = False
+    """RMSNorm on each head's queries and keys, which guards long runs against divergence."""
+    rotary: bool = False
+    """Rotary positions in two dimensions, as well as the position table."""
 
     @field_validator("name")
     @classmethod
@@ -103,6 +123,18 @@ class TrainSettings(Tuned):
     """After update n the decay is at most (1 + n) / (10 + n), so that a short run's EMA leaves its initial weights."""
     label_dropout: Annotated[float, Field(ge=0, le=1)] = 0.1
     """How often the null class replaces the label, which is what makes guidance possible."""
+    times: Literal["uniform", "logit-normal"] = "uniform"
+    """Flow matching: how the time of each example is drawn."""
+    direction_loss: bool = False
+    """Flow matching: add 1 - cos(predicted velocity, target)."""
+    routing_share: Share = 0.0
+    """Token routing: the share of each image's tokens that skip the middle blocks in training."""
+    routing_blocks: tuple[NonNegativeInt, PositiveInt] | None = None
+    """They leave before the first of these blocks, from 0, and rejoin before the second. Default: 2, depth - 4."""
+    routing_until: PositiveInt | None = None
+    """Train without routing from this step on. It may be set or moved until the run gets there."""
+    init_from: AnyPath | None = None
+    """Fine-tune: start from these weights, in any form that `dit sample` takes."""
     micro_batch: PositiveInt | None = None
     """Examples in one forward pass on one rank. Default: the most that fit."""
     zero: Literal[1, 2, 3] = 2
@@ -125,6 +157,32 @@ class TrainSettings(Tuned):
     """Steps between checkpoints whose EMA is kept for good. Default: that of every checkpoint is."""
     score_every: PositiveInt | None = None
     """Steps between checkpoints that jobs of their own sample and score, by the recipe's `sample` and `fid`."""
+
+    def check_for(self, model: DiTConfig | LangDiTConfig) -> None:
+        if getattr(model, "objective", None) != "flow" and (self.times != "uniform" or self.direction_loss):
+            raise UserError(
+                "`times` and `direction_loss` are for flow matching on images. Give --model.objective flow."
+            )
+        if not self.routing_share:
+            return
+        if not isinstance(model, DiTConfig) or model.conditioning == "in-context":
+            raise UserError("Token routing is for image models whose conditioning is not in-context. Leave it out.")
+        blocks, kept = self.routing_at(0, model) or (range(0), 0)
+        if not blocks or blocks.stop >= model.depth:
+            raise UserError(
+                f"Routed tokens would leave before block {blocks.start} and rejoin before block {blocks.stop}. "
+                f"Give `routing_blocks` as two rising numbers below the depth, {model.depth}."
+            )
+        if not 0 < kept < model.tokens:
+            raise UserError(
+                f"A `routing_share` of {self.routing_share:g} keeps {kept} of {model.tokens} tokens. Change it."
+            )
+
+    def routing_at(self, step: int, model: DiTConfig) -> Routing | None:
+        if not self.routing_share or step >= (self.routing_until or step + 1):
+            return None
+        blocks = self.routing_blocks or (2, model.depth - 4)
+        return Routing(range(*blocks), round(model.tokens * (1 - self.routing_share)))
 
     def saves_at(self, step: int) -> bool:
         periods = (self.checkpoint_every, self.snapshot_every, self.score_every, self.steps)
@@ -151,8 +209,8 @@ class SampleSettings(Tuned):
     """The settings of one of the paper's experiments. Flags override them."""
     count: PositiveInt = 100
     """Samples to make. For text the default is 1,024."""
-    sampler: Literal["ddpm", "ddim"] = "ddpm"
-    """Ancestral or deterministic sampling. LangFlow's is always deterministic."""
+    sampler: Sampler | None = None
+    """ddpm (the default) or ddim; under flow matching, euler (the default) or heun. Text: ddpm is Plaid's default."""
     steps: Annotated[int, Field(ge=2, le=16384)] = 250
     """Denoising steps. For text the default is 128."""
     temperature: PositiveFloat = 1.0
@@ -161,6 +219,8 @@ class SampleSettings(Tuned):
     """Text: tokens in a sample. Default: as in training."""
     guidance: NonNegativeFloat = 1.0
     """Classifier-free guidance: 1 is none, and 0 is unconditional."""
+    guidance_interval: tuple[NonNegativeFloat, NonNegativeFloat] = (0.0, 1.0)
+    """Guide only in this part of the way from noise (0) to the image (1). 0.3 1 is typical."""
     guided_channels: Literal[3, 4] = 3
     """The paper guides three of the four latent channels."""
     decoder: str | None = None
@@ -186,9 +246,18 @@ class SampleSettings(Tuned):
     batch: PositiveInt | None = None
     """Samples denoised at once. Default: by device and model."""
 
+    @field_validator("guidance_interval")
+    @classmethod
+    def _rises(cls, interval: tuple[float, float]) -> tuple[float, float]:
+        if not interval[0] < interval[1] <= 1:
+            raise ValueError("it should be two rising numbers from 0 to 1")
+        return interval
+
     def check_for_text(self, formulation: str) -> None:
-        self._refuse(("guidance", "classes", "npz"), "dit-", "images")
-        if formulation == "langflow" and self.sampler == "ddpm" and "sampler" in self.model_fields_set:
+        self._refuse(("guidance", "guidance_interval", "classes", "npz"), "dit-", "images")
+        if self.sampler == "heun":
+            raise UserError("Heun's sampler is for models of images, and this is not one. Leave `sampler` out.")
+        if formulation == "langflow" and self.sampler == "ddpm":
             raise UserError("LangFlow has no ancestral sampler. Leave `sampler` out.")
 
     def _refuse(self, names: tuple[str, ...], protocols: str, others: str) -> None:
@@ -198,9 +267,16 @@ class SampleSettings(Tuned):
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise UserError(f"`{name}` is for models of {others}, and this is not one. Leave it out.")
 
-    def check_for_images(self, classes: int, *, can_guide: bool) -> None:
+    def check_for_images(self, model: DiTConfig, *, can_guide: bool) -> None:
         self._refuse(("temperature", "length"), "langdit-", "text")
-        if self.steps > _DDPM_STEPS:
+        classes, samplers = model.classes, SAMPLERS[model.objective]
+        if self.sampler not in (None, *samplers):
+            cause = f"The protocol {self.protocol}" if self.protocol and self.sampler == "ddpm" else "The request"
+            raise UserError(
+                f"{cause} asks for the {self.sampler} sampler, but this model's objective is {model.objective}. "
+                f"Set `sampler` to {' or '.join(samplers)}."
+            )
+        if model.objective == "ddpm" and self.steps > _DDPM_STEPS:
             raise UserError(f"`steps` is {self.steps:,}, but a DiT's chain has only {_DDPM_STEPS:,}.")
         if self.guidance != 1 and not can_guide:
             raise UserError(

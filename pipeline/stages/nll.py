@@ -56,7 +56,7 @@ class Likelihood(Scoring):
             raise UserError("--mode is for LangFlow's ODE. Plaid has one bound, so leave it out.")
         shards = ShardManifest.read(self.data, "tokens")
         made = shards.settings
-        same = not trained or (trained.fingerprint or trained.tokenizer) in (made["fingerprint"], made["tokenizer"])
+        same = not trained or trained.are_of(made["tokenizer"], made["fingerprint"])
         if not same or made["vocabulary"] > config.vocabulary:
             wanted = trained.tokenizer if trained else f"one of at most {config.vocabulary:,} tokens"
             raise UserError(f"{self.data} was made with {made['tokenizer']}, but the model's tokenizer is {wanted}.")

@@ -21,6 +21,7 @@ from infra.telemetry.terminal import say
 from pipeline.costs import evaluation_gflops
 from pipeline.folders import Output, stored_settings
 from pipeline.manifests import MANIFEST, FileRecord, verify
+from pipeline.results.scores import describe_sampling
 from pipeline.sampling.images import Images, fetch_decoder
 from pipeline.sampling.medium import Medium
 from pipeline.sampling.text import Text
@@ -90,9 +91,8 @@ class Sample(Job):
         config = medium.description.model
         check_precision(settings.precision, config.width, machines.hardware)
         tuning = choose_tuning(settings, machines.hardware, evaluation_gflops(config, settings), settings.precision)
-        work = (
-            f"Sampling {todo:,} {medium.noun} from {self._weights.file}: {medium.how(settings)}, {settings.precision}."
-        )
+        how = f"{describe_sampling(pieces.output.settings)}, {settings.precision}"
+        work = f"Sampling {todo:,} {medium.noun} from {self._weights.file}: {how}."
         say(work if todo else f"Writing {' and '.join(medium.exports(settings))}.")
         sample, finish = (
             partial(_sample, self._weights, medium, settings, tuning, pieces),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dit.models.langdit_config import LangDiTConfig
 from dit.models.logits import LOGITS_AT_ONCE
-from dit.weights.native import checkpoint_folder
+from dit.weights.native import Description, checkpoint_folder
 from infra.engine import memory
 from infra.engine.zero import Execution
 from infra.errors import UserError
@@ -18,7 +18,7 @@ from infra.storage.files import Location
 from infra.telemetry.metrics import METRICS
 from infra.telemetry.terminal import say
 from pipeline.costs import Config, checkpoint_bytes, snapshot_bytes, training_gflops
-from pipeline.folders import RUN_MAY_CHANGE, Output
+from pipeline.folders import Output, run_output, stored_settings
 from pipeline.manifests import MANIFEST, FileRecord, Manifest, verify
 from pipeline.results.state import attempt
 from pipeline.sampling.weights import identify
@@ -27,6 +27,7 @@ from pipeline.settings.stages import TrainSettings
 from pipeline.stages.choices import DTYPES, check_precision, choose_precision, choose_tuning
 from pipeline.training import checkpoints
 from pipeline.training.images import Images
+from pipeline.training.initial import Initial
 from pipeline.training.loop import Trainer
 from pipeline.training.subject import Subject
 from pipeline.training.text import Text
@@ -55,30 +56,54 @@ class Train(Job):
         step, settings = self.progress(), self.recipe.train
         if step < settings.steps or (step == settings.steps and not (self.out / MANIFEST).is_file()):
             return None
-        self._output(self._subject(), settings, ranks=1).check()
+        subject = self._subject()
+        self._output(subject, settings, 1, self._initial(subject)).check()
         return f"{self.out} is already at step {step:,}. Asking for more steps extends it."
 
     def plan(self, machines: Machines) -> Plan:
         subject = self._subject()
         settings, execution = plan_execution(self.recipe.train, subject.config, machines)
-        output = self._output(subject, settings, machines.ranks)
+        initial = self._initial(subject)
+        output = self._output(subject, settings, machines.ranks, initial)
         output.check()
         step = self.progress()
         verify(self.data, subject.shards.files, subject.shards.remedy, checksum=False)
         whole = checkpoints.whole_at_once(settings, step, self.out)
         output.check_space(whole * checkpoint_bytes(subject.config), "saving checkpoints")
         say(_summary(subject, settings, execution, machines, step))
-        return Plan(output.settings, partial(self._train, output, subject, settings, execution))
+        if initial and not step:
+            say(initial.summary)
+        return Plan(output.settings, partial(self._train, output, subject, settings, execution, initial))
 
     def _subject(self) -> Subject:
         return (Text if self.recipe.is_text else Images).read(self.data, self.recipe)
 
-    def _output(self, subject: Subject, settings: TrainSettings, ranks: int) -> Output:
+    def _initial(self, subject: Subject) -> Initial | None:
+        """A run that has started from them no longer needs them: they may be gone, or their own run have moved on."""
+        settings, stored = self.recipe.train, stored_settings(self.out, "run")
+        if not settings.init_from or (stored and stored["train"].get("init_from") == str(settings.init_from)):
+            return None
+        return Initial.of(settings.init_from, subject.describe(settings))
+
+    def _output(self, subject: Subject, settings: TrainSettings, ranks: int, initial: Initial | None) -> Output:
         recorded = {"model": subject.config.model_dump(mode="json"), "train": settings.model_dump(mode="json")}
-        return Output(self.out, "run", recorded | subject.recorded() | {"ranks": ranks}, RUN_MAY_CHANGE)
+        earlier = (stored_settings(self.out, "run") or {}).get("initial_weights") if settings.init_from else None
+        started = {"initial_weights": initial.weights.sha256 if initial else earlier, "ranks": ranks}
+        return run_output(self.out, recorded | subject.recorded() | started)
+
+    def _describe(self, subject: Subject, settings: TrainSettings, step: int, initial: Initial | None) -> Description:
+        before = identify(self.out, step, ema=True) if step else initial.weights if initial else None
+        in_fp8 = settings.precision == "fp8" or bool(before and before.description.trained_in_fp8)
+        return subject.describe(settings).model_copy(update={"trained_in_fp8": in_fp8})
 
     def _train(
-        self, output: Output, subject: Subject, settings: TrainSettings, execution: Execution, launcher: Launcher
+        self,
+        output: Output,
+        subject: Subject,
+        settings: TrainSettings,
+        execution: Execution,
+        initial: Initial | None,
+        launcher: Launcher,
     ) -> None:
         data, out, shards = self.data, self.out, subject.shards
         with output.claim() as lease, attempt(out, lease) as restarts:
@@ -88,15 +113,22 @@ class Train(Job):
                     say(f"Resuming from step {step:,}.")
                 elif isinstance(data, Path):  # each example is also checked as it is read, which must do for S3
                     verify(data, shards.files, shards.remedy, checksum=True, show=len(shards.shards) > 100)
-                in_fp8 = settings.precision == "fp8" or (
-                    step > 0 and identify(out, step, True).description.trained_in_fp8
-                )
-                description = subject.describe(settings).model_copy(update={"trained_in_fp8": in_fp8})
+                description = self._describe(subject, settings, step, initial)
                 (out / MANIFEST).unlink(missing_ok=True)
                 checkpoints.prune(out, settings.keep_checkpoints)
                 scratch = self._scratch()
                 trainer = Trainer(
-                    subject, out, scratch, description, settings, execution, output.settings, step, restarts, lease
+                    subject,
+                    out,
+                    scratch,
+                    description,
+                    settings,
+                    execution,
+                    output.settings,
+                    step,
+                    restarts,
+                    lease,
+                    initial,
                 )
                 launcher.gang(trainer.train)
             checkpoints.prune(out, settings.keep_checkpoints)
@@ -118,6 +150,7 @@ class Train(Job):
 
 def plan_execution(settings: TrainSettings, config: Config, machines: Machines) -> tuple[TrainSettings, Execution]:
     """The settings with every default that depends on the machine filled in, and what the engine needs of them."""
+    settings.check_for(config)
     ranks, hardware = machines
     rank_batch, remainder = divmod(settings.global_batch, ranks)
     if remainder:
@@ -138,9 +171,7 @@ def plan_execution(settings: TrainSettings, config: Config, machines: Machines) 
             f"global batch of {settings.global_batch}. Choose a divisor, or leave --micro-batch out."
         )
     # Not by `steps`: a run that is extended must go on rounding as it did.
-    compile, kernels, _ = choose_tuning(
-        settings, hardware, training_gflops(config, settings.global_batch, _USUAL_STEPS)
-    )
+    compile, kernels, _ = choose_tuning(settings, hardware, training_gflops(config, settings, _USUAL_STEPS))
     graphs = settings.cuda_graphs and hardware.kind == "cuda" and settings.zero < 3  # ZeRO-3 moves the weights
     chosen = {
         "precision": precision,

@@ -3,7 +3,7 @@
 from dit.weights.native import checkpoints
 from infra.telemetry.terminal import table
 from pipeline import costs
-from pipeline.folders import RUN_MAY_CHANGE, Output, stored_settings
+from pipeline.folders import Output, run_output, stored_settings
 from pipeline.manifests import MANIFEST
 from pipeline.results.paper import IMAGENET_IMAGES
 from pipeline.results.scores import scores_in
@@ -11,7 +11,7 @@ from pipeline.sweeps.sweep import Member, Sweep
 from pipeline.trials import Evaluation
 
 _FLOPS_PER_GFLOP = 2e9  # the paper counts a multiply-add as one
-_SAMPLING = {"count", "steps", "guidance", "temperature", "seed", "labels", "shard_size"}
+_SAMPLING = {"count", "steps", "guidance", "guidance_interval", "temperature", "seed", "labels", "shard_size"}
 
 
 def estimate(sweep: Sweep, tflops: float) -> str:
@@ -59,7 +59,7 @@ def _is_trained(member: Member, is_encoded: bool) -> bool:
     """It refuses a run of other settings. Without shards, the model is only a guess."""
     run, train = member.trial.run, member.trial.recipe.train
     model = {"model": member.model.model_dump(mode="json")} if is_encoded else {}
-    Output(run, "run", model | {"train": train.model_dump(mode="json")}, RUN_MAY_CHANGE).check()
+    run_output(run, model | {"train": train.model_dump(mode="json")}).check()
     return max(checkpoints(run), default=0) >= train.steps
 
 

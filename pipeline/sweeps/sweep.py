@@ -38,7 +38,7 @@ class Member:
     @property
     def training_gflops(self) -> float:
         train = self.trial.recipe.train
-        return costs.training_gflops(self.model, train.global_batch, train.steps) if self.trial.trains else 0
+        return costs.training_gflops(self.model, train, train.steps) if self.trial.trains else 0
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Sweep:
             try:
                 model = _model(own, shards)
                 trial = to_train(name, own, wanted, data, folder / RUN, folder / SAMPLES)
-                trial.check_sampling(model)
+                trial.check(model)
             except UserError as error:
                 raise UserError(f"{path}, trial {name}: {error}") from None
             return Member(trial, folder, model)

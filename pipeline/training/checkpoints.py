@@ -4,6 +4,7 @@ The newest `keep_checkpoints` stay whole. Of an older one, only the EMA weights 
 """
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
@@ -66,14 +67,17 @@ def save(
 ) -> None:
     folder = checkpoint_folder(run, step)
     lease.check()
+
+    def write(part: str) -> FileRecord:
+        metadata = None
+        if part in _WEIGHT_KINDS:
+            described = description.model_copy(update={"step": step, "kind": _WEIGHT_KINDS[part]})
+            metadata = {METADATA_KEY: described.model_dump_json()}
+        return _write(folder, f"{part}.safetensors", dict(state.parts[part]), metadata, lease)
+
     try:
-        files = []
-        for part, tensors in state.parts.items():
-            metadata = None
-            if part in _WEIGHT_KINDS:
-                described = description.model_copy(update={"step": step, "kind": _WEIGHT_KINDS[part]})
-                metadata = {METADATA_KEY: described.model_dump_json()}
-            files.append(_write(folder, f"{part}.safetensors", dict(tensors), metadata, lease))
+        with ThreadPoolExecutor(len(state.parts)) as pool:
+            files = list(pool.map(write, state.parts))
         lease.check()
         CheckpointManifest(
             kind="checkpoint",

@@ -1,13 +1,18 @@
 """A DiT on latent shards."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from torch import Tensor
 
-from dit.models.config import DiTConfig
+from dit.models.config import DiTConfig, Routing
+from dit.models.dit import DiT
+from dit.models.routing import Route
 from dit.objectives.ddpm.chain import Chain
 from dit.objectives.ddpm.loss import DDPMLoss
+from dit.objectives.flow.loss import FlowLoss
 from dit.weights.native import Description, Latents
 from infra.errors import UserError
 from infra.launch.rank import Rank
@@ -53,16 +58,33 @@ class Images(Subject):
         null_label, encoded = self.config.classes, self.shards.settings
         seen = np.append(ShardReader(self.data, self.shards).labels, [null_label] if settings.label_dropout else [])
         unseen = tuple(np.setdiff1d(np.arange(null_label + 1), seen).tolist())
-        latents = Latents(vae=encoded["vae"], scale=encoded["scale"], unseen_labels=unseen)
+        latents = Latents(
+            vae=encoded["vae"],
+            scale=encoded["scale"],
+            unseen_labels=unseen,
+            class_names=fingerprint(self.shards.classes),
+        )
         return Description(model=self.config, kind="ema", latents=latents)
 
     def open(self, settings: TrainSettings, rank: Rank) -> Course:
         reader, shape = ShardReader(self.data, self.shards), self.config.latent_shape
         order = Order(len(reader), settings.global_batch, settings.seed)
-        objective = DDPMLoss(Chain(device=rank.device), self.config.classes, settings.label_dropout)
+        objective, until = self._objective(settings, rank), settings.routing_until
+
+        def loss(routing: Routing | None, network: DiT, batch: LatentBatch) -> dict[str, Tensor]:
+            route = routing and Route.draw(routing, self.config.tokens, batch.random)
+            return objective(partial(network, route=route), batch.draw_latents(), batch.labels, batch.random)
+
         return Course(
             reader,
             batches=lambda steps: latent_batches(reader, order, steps, shape, rank),
             blank=lambda rows: LatentBatch.blank(rows, shape, rank.device),
-            loss=lambda network, batch: objective(network, batch.draw_latents(), batch.labels, batch.random),
+            loss=partial(loss, settings.routing_at(0, self.config)),
+            later_losses={until: partial(loss, None)} if until and settings.routing_share else {},
         )
+
+    def _objective(self, settings: TrainSettings, rank: Rank) -> DDPMLoss | FlowLoss:
+        labels = (self.config.classes, settings.label_dropout)
+        if self.config.objective == "ddpm":
+            return DDPMLoss(Chain(device=rank.device), *labels)
+        return FlowLoss(*labels, settings.times == "logit-normal", settings.direction_loss)

@@ -28,16 +28,15 @@ from infra.storage.lease import Lease
 from infra.telemetry import gauges
 from infra.telemetry.metrics import MetricsLog
 from infra.telemetry.terminal import say
-from pipeline.costs import checkpoint_bytes
+from pipeline.costs import checkpoint_bytes, step_gflops
 from pipeline.results.scores import ScoreGauges
 from pipeline.settings.site import compiled_folder
 from pipeline.settings.stages import TrainSettings
 from pipeline.training import checkpoints
+from pipeline.training.initial import Initial
 from pipeline.training.meters import Meters
 from pipeline.training.monitor import Monitor, Pace
-from pipeline.training.subject import Course, Subject
-
-FLOPS_PER_MULTIPLY_ADD = 2 * 3  # a product and a sum, in the forward pass and twice in the backward pass
+from pipeline.training.subject import Course, Loss, Subject
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,7 @@ class Trainer:
     first_step: int
     restarts: int
     lease: Lease
+    initial: Initial | None
 
     def train(self, rank: Rank) -> None:
         settings, course = self.settings, self.subject.open(self.settings, rank)
@@ -66,13 +66,15 @@ class Trainer:
             log = stack.enter_context(closing(self._open_log())) if rank.is_leader else None
             saver, vote = stack.enter_context(Behind()), Vote(rank)
             pace = self._pace(rank)
-            work = (self.subject.config, self.execution, settings.kernels, settings.precision)
+            work = (self.subject.config, self.execution, settings.kernels, settings.precision, settings.routing_share)
             compiled = CompiledCode(compiled_folder(), work, rank, enabled=self.execution.compile)
             engine = self._start_engine(course, rank, meters)
             validate = partial(self._validate, course, engine) if course.validation else None
             monitor = Monitor(settings, log, meters, pace, validate)
 
             for step, batch in zip(steps, meters.waiting_for(course.batches(steps)), strict=True):
+                if step in course.later_losses and step > self.first_step:
+                    engine.change_loss(_metered(course.loss_at(step), meters))
                 rank.seed(derive_seed("dropout", settings.seed, step, rank.index))
                 numbers = engine.step(batch.split(self.execution.micro_batch), settings.learning_rate_at(step))
                 course.observe(numbers)
@@ -97,9 +99,9 @@ class Trainer:
             raise Stopped
 
     def _pace(self, rank: Rank) -> Pace:
-        (unit, in_an_example), examples = self.subject.unit, self.settings.global_batch
-        flops = FLOPS_PER_MULTIPLY_ADD * self.subject.config.gflops * 1e9 * examples
-        return Pace(unit, in_an_example * examples, flops, rank.count * matmul_flops(rank.device, self.execution.dtype))
+        (unit, in_an_example), gflops = self.subject.unit, partial(step_gflops, self.subject.config, self.settings)
+        ceiling = rank.count * matmul_flops(rank.device, self.execution.dtype)
+        return Pace(unit, in_an_example * self.settings.global_batch, gflops, ceiling)
 
     def _start_engine(self, course: Course, rank: Rank, meters: Meters) -> Engine:
         settings = self.settings
@@ -107,14 +109,12 @@ class Trainer:
         torch.manual_seed(derive_seed("weights", settings.seed))
         model = build(self.subject.config, dict(state.parts["raw"]) if state else None)
         self.subject.prepare(model, fresh=not state)
+        if self.initial and not state:
+            self.initial.load_into(model)
         model.tune(Tuning(self.execution.compile, settings.kernels, fp8=settings.precision == "fp8"))
         for name, values in state.extra.items() if state else ():
             course.state[name].copy_(torch.tensor(values, dtype=torch.float64))
-
-        def loss(network: Any, batch: Any) -> dict[str, Tensor]:
-            with meters.forward_pass():
-                return course.loss(network, batch)
-
+        loss = _metered(course.loss_at(self.first_step), meters)
         adamw = AdamW(
             betas=settings.betas,
             weight_decay=settings.weight_decay,
@@ -141,6 +141,10 @@ class Trainer:
         checkpoints.save(self.run, step, state, self.description, self.recorded_settings, self.lease, snapshot=snapshot)
         _note_checkpoint(step)
         checkpoints.prune(self.run, self.settings.keep_checkpoints)
+
+
+def _metered(loss: Loss, meters: Meters) -> Loss:
+    return meters.forward_pass()(loss)
 
 
 def _note_checkpoint(step: int) -> None:

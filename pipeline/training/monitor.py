@@ -25,7 +25,8 @@ class Pace(NamedTuple):
     unit: str
     """What the rate counts: images or tokens."""
     units_in_a_step: int
-    flops_in_a_step: float
+    gflops_of_step: Callable[[int], float]
+    """In multiply-adds, each of which is two of the ceiling's operations."""
     ceiling_flops: float
 
 
@@ -97,11 +98,11 @@ class Monitor:
             **validation,
             "learning_rate": self._settings.learning_rate_at(step - 1),
             f"{pace.unit}_per_second": rate,
-            "utilisation": pace.flops_in_a_step / seconds_per_step / pace.ceiling_flops,
+            "utilisation": 2e9 * pace.gflops_of_step(step - 1) / seconds_per_step / pace.ceiling_flops,
             "seconds_left": (self._settings.steps - step) * seconds_per_step,
         }
         skipped = len(window) - len(applied)
-        self._log.write(step, row | {"skipped_steps": skipped} | of_this_rank)
+        self._log.write(step, row | {"skipped_steps": skipped, "ranks": dist.get_world_size()} | of_this_rank)
         gauges.show(**row, checkpoint_interval_seconds=self._settings.checkpoint_every * seconds_per_step)
         total = f"{self._settings.steps:,}"
         say(

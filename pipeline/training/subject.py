@@ -17,6 +17,8 @@ from pipeline.settings.stages import TrainSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.reader import ShardReader
 
+Loss = Callable[[Any, Any], dict[str, Tensor]]
+
 
 @dataclass(frozen=True)
 class Course:
@@ -26,7 +28,7 @@ class Course:
     batches: Callable[[range], Iterator[Any]]
     blank: Callable[[int], Any]
     """A batch of so many rows with a finite loss."""
-    loss: Callable[[Any, Any], dict[str, Tensor]]
+    loss: Loss
     """Names that start with an underscore are not logged."""
     apart: Mapping[str, Apart] = field(default_factory=dict)
     state: Mapping[str, Tensor] = field(default_factory=dict)
@@ -35,6 +37,12 @@ class Course:
     """A collective, called with each step's numbers."""
     validation: list[Any] = field(default_factory=list)
     validated_term: str = "loss"
+    later_losses: Mapping[int, Loss] = field(default_factory=dict)
+    """By the step from which each replaces `loss`. Its blocks may see other shapes."""
+
+    def loss_at(self, step: int) -> Loss:
+        begun = [start for start in self.later_losses if start <= step]
+        return self.later_losses[max(begun)] if begun else self.loss
 
 
 @dataclass(frozen=True)

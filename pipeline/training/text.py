@@ -45,7 +45,10 @@ class Text(Subject):
             raise UserError(f"{data} does not exist. Make it with `dit tokenize SOURCE {data} --tokenizer {wanted}`.")
         shards = ShardManifest.read(data, "tokens")
         check_tokenizer(recipe.tokenize, data, shards.settings["tokenizer"])
-        subject = cls(data, shards, recipe.langdit.config(shards.settings["vocabulary"]), recipe.langdit)
+        langdit = recipe.langdit
+        if recipe.train.init_from and "shortcut_warmup" not in langdit.model_fields_set:  # a trained model relies on it
+            langdit = langdit.model_copy(update={"shortcut_warmup": 0})
+        subject = cls(data, shards, langdit.config(shards.settings["vocabulary"]), langdit)
         if subject.config.formulation == "plaid" and recipe.train.global_batch < 2:
             raise UserError("Plaid needs a global batch of at least 2: one row for each of its two terms.")
         if subject._tokens(validation=False) < subject.config.length:

@@ -9,10 +9,14 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from benchmarks.traffic import Traffic
 from dit.kernels.tuning import Tuning
 from dit.models.blocks import BLOCKS
+from dit.models.config import Routing
+from dit.models.routing import Route
 from dit.objectives.langflow.loss import LangFlowLoss
 from dit.objectives.plaid.loss import PlaidLoss
+from dit.randomness import RowRandom
 from infra.engine import memory
 from infra.engine.flat import FlatBlock
 from infra.engine.optimizer import AdamW, Apart
@@ -155,6 +159,58 @@ def check_static_buffers(rank):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_gradients_survive_the_static_buffers_of_graphs(ranks):
     on_ranks(ranks, check_static_buffers)
+
+
+def check_routing_and_its_end(rank):
+    problem, routing = Problem(random_model(rotary=True), global_batch=8), Routing(range(1, 2), 2)
+    dense = problem.loss
+
+    def routed(network, batch):
+        return dense(partial(network, route=Route.draw(routing, 4, RowRandom.of(batch[0], "route"))), batch)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "make_graphed_callables", with_static_gradients)
+        for zero in STAGES:
+            problem.loss, adamw = routed, AdamW(betas=(0.0, 0.999))
+            engine = problem.engine(rank, adamw, zero=zero, dtype=FP32, micro_batch=2, cuda_graphs=zero < 3)
+            for loss in (routed, dense):
+                problem.loss = loss
+                engine.change_loss(loss)
+                for step in (2, 1, 0):
+                    engine.step(problem.micro_batches(step), 0.0)
+                state, (expected, _) = engine.gather(), problem.plain_training(adamw, steps=1)
+                if rank.is_leader:
+                    assert relative_error(joined(state.parts["exp_avg"]), joined(expected["exp_avg"])) < 1e-5
+
+
+def check_collectives(rank):
+    """Each gradient is sent once in float32, while the backward pass goes on, and each weight comes back in bf16."""
+    problem = Problem(random_model(depth=6, width=96), global_batch=2 * rank.count)
+    for zero, accumulation in ((1, 2), (2, 1), (2, 2), (3, 1)):
+        engine = problem.engine(rank, AdamW(), zero=zero, dtype=BF16, micro_batch=2 // accumulation)
+        engine.step(problem.micro_batches(0), RATE)
+        with Traffic() as traffic:
+            engine.step(problem.micro_batches(1), RATE)
+        found, reduction = traffic.collectives(least_bytes=1024), "reduce_scatter" if zero == 3 else "allreduce"
+        times, parameters = accumulation if zero > 1 else 1, problem.model.config.parameters
+        assert found.keys() == {reduction, "allgather"}
+        assert found[reduction] == (7 * times, pytest.approx(4 * times * parameters, rel=0.01))
+        if zero < 3:
+            assert found["allgather"] == (1, pytest.approx(2 * parameters, rel=0.01))
+            assert sum(name != "mm" and size < 1024 for name, size in traffic.events) == 1  # the norm
+        else:
+            assert 2 * parameters < found["allgather"][1] < 4.04 * parameters
+        names = [name for name, _ in traffic.events]
+        assert "mm" in names[names.index(reduction) :]
+
+
+def test_the_collectives_of_a_step_and_routing_on_graphs():
+    on_ranks(2, check_collectives_and_routing)
+
+
+def check_collectives_and_routing(rank):
+    check_collectives(rank)
+    check_routing_and_its_end(rank)
 
 
 def check_ema(rank):

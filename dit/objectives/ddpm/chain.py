@@ -1,15 +1,11 @@
 """The noising chain. Step 0 is nearly clean and the last step nearly pure noise."""
 
-from collections.abc import Callable
 from fractions import Fraction
 
 import torch
 from torch import Tensor
 
 TRAINING_STEPS = 1000
-
-Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""(x_t, timesteps, labels) to the noise estimate and the variance value, concatenated as channels."""
 
 
 def kept_timesteps(steps: int) -> list[int]:
@@ -29,6 +25,8 @@ class Chain:
     def __init__(self, steps: int = TRAINING_STEPS, device: torch.device | str = "cpu") -> None:
         self.steps = steps
         timesteps = torch.tensor(kept_timesteps(steps))
+        self.progress = (1 - timesteps.double() / (TRAINING_STEPS - 1)).tolist()
+        """By position, the way from noise at 0 to the data at 1, as a guidance interval measures it."""
         self.timesteps = timesteps.to(device)
 
         A = (1 - torch.linspace(1e-4, 0.02, TRAINING_STEPS, dtype=torch.float64)).cumprod(0)[timesteps]

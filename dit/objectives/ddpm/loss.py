@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dit.objectives.ddpm.chain import Chain, Denoiser
+from dit.objectives.ddpm.chain import Chain
+from dit.objectives.guidance import Denoiser, drop_labels
 from dit.randomness import RowRandom
 
 
@@ -20,7 +21,7 @@ class DDPMLoss:
 
     def __call__(self, model: Denoiser, x0: Tensor, y: Tensor, random: RowRandom) -> dict[str, Tensor]:
         t = random.integers("timestep", self.chain.steps)
-        y = y.masked_fill(random.uniform("label dropout") < self.label_dropout, self.null_label)
+        y = drop_labels(y, self.label_dropout, self.null_label, random)
         mse, vb = loss_terms(model, self.chain, x0, y, t, random.normal("noise", x0.shape[1:]))
         return {"loss": (mse + vb).mean(), "mse": mse.mean(), "vb": vb.mean()}
 

@@ -1,0 +1,57 @@
+"""Starting a run from another model's weights."""
+
+import json
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from dit.models.base import Transformer
+from dit.weights.native import Description
+from infra.errors import UserError
+from infra.storage.files import Location
+from pipeline.sampling.weights import Weights, identify
+
+_MAY_DIFFER = {"classes", "latent_size", "length", "dropout"}
+"""Positions are tables that no model learns, so they simply reach further."""
+_CLASS_TABLE = "class_embedding.weight"
+
+
+@dataclass(frozen=True)
+class Initial:
+    weights: Weights
+    has_other_classes: bool
+
+    @classmethod
+    def of(cls, location: Location, wanted: Description) -> Self:
+        weights = identify(location, step=None, ema=True, heads=wanted.model.heads)
+        found = weights.description
+        if type(found.model) is not type(wanted.model):
+            raise UserError(f"{location} and the recipe are not both for images, or both for text.")
+        theirs, ours = (each.model.model_dump(mode="json") for each in (found, wanted))
+        if differing := [name for name in ours if name not in _MAY_DIFFER and theirs[name] != ours[name]]:
+            listed = "; ".join(
+                f"{name} is {json.dumps(theirs[name])} there and {json.dumps(ours[name])} here" for name in differing
+            )
+            raise UserError(f"{location} does not fit the recipe's model: {listed}. Change the recipe to match.")
+        if (
+            found.tokens
+            and wanted.tokens
+            and not found.tokens.are_of(wanted.tokens.tokenizer, wanted.tokens.fingerprint)
+        ):
+            raise UserError(f"{location} was trained with {found.tokens.tokenizer}. Tokenize the data with that.")
+        names_differ = found.latents.class_names not in (None, wanted.latents.class_names)
+        return cls(weights, names_differ or theirs.get("classes") != ours.get("classes"))
+
+    @property
+    def summary(self) -> str:
+        return f"Starting from {self.weights.file}{', with a new class table' * self.has_other_classes}."
+
+    def load_into(self, model: Transformer) -> None:
+        """A new class starts near the null class, so the network first takes it for an image of any kind."""
+        state: dict[str, Tensor] = self.weights.load().state_dict()
+        if self.has_other_classes:
+            null, fresh = state[_CLASS_TABLE][-1], model.state_dict()[_CLASS_TABLE]
+            state[_CLASS_TABLE] = fresh + null
+            state[_CLASS_TABLE][-1] = null
+        model.load_state_dict(state)
