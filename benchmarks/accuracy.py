@@ -14,7 +14,7 @@ from infra.telemetry.terminal import progress
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.latents import read_moments
 from pipeline.shards.reader import ShardReader
-from pipeline.sources.folders import open_source
+from pipeline.sources.opening import open_source
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ from pipeline.shards import latents
 from pipeline.shards.format import Example
 from pipeline.shards.pieces import Pieces
 from pipeline.shards.tokens import to_example
-from pipeline.sources.folders import open_source
+from pipeline.sources.opening import open_source
 
 
 def latent_shards(folder: Path, case: Case, count: int) -> Path:

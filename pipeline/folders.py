@@ -29,6 +29,7 @@ _RUN_MAY_CHANGE = (
     "train.kernels",
     "train.cuda_graphs",
     "train.log_every",
+    "train.wandb",
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "train.snapshot_every",

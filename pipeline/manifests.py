@@ -14,7 +14,7 @@ from infra.telemetry.terminal import progress
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-Kind = Literal["latents", "tokens", "samples", "texts", "run", "checkpoint", "sweep"]
+Kind = Literal["latents", "tokens", "samples", "texts", "run", "checkpoint", "sweep", "export"]
 
 
 class FileRecord(BaseModel, frozen=True):

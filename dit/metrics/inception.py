@@ -15,10 +15,14 @@ SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
 
 def fetch_weights() -> Path:
     """Download them once into PyTorch's cache, where torch-fidelity keeps them too."""
+    from huggingface_hub import is_offline_mode
+
     file = Path(torch.hub.get_dir()) / "checkpoints" / URL.rpartition("/")[2]
     if not file.exists() or sha256_of(file) != SHA256:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
+            if is_offline_mode():
+                raise OSError("HF_HUB_OFFLINE is set")
             torch.hub.download_url_to_file(URL, str(file), hash_prefix=SHA256)
         except (OSError, RuntimeError) as error:
             raise WeightsError(

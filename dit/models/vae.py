@@ -13,6 +13,7 @@ from dit.kernels.tuning import Tuning
 from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT
 from dit.models.vae_blocks import fuse_norms, mix_precision
 from dit.weights.hub import pretrained_folder
+from dit.weights.native import DIFFUSERS_WEIGHTS
 
 
 class Pending(NamedTuple):
@@ -22,7 +23,7 @@ class Pending(NamedTuple):
 
 
 def vae_folder(name: str) -> Path:
-    return pretrained_folder(name, "diffusion_pytorch_model.safetensors")
+    return pretrained_folder(name, DIFFUSERS_WEIGHTS)
 
 
 class VAE:
@@ -54,7 +55,7 @@ class VAE:
                 mix_precision(half)
             elif tuning.kernels:
                 fuse_norms(half)
-            if tuning.compile:
+            if tuning.compile and device.type == "cuda":  # a CPU's compiled group norm is slower than the plain one
                 half.compile(dynamic=False)
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 

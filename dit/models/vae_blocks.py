@@ -13,7 +13,8 @@ from dit.kernels.group_norm import fused_added_norm
 class MixedBlock(nn.Module):
     """For a CPU: the two convolutions run in bf16.
 
-    The residual stream and the norms stay float32. With everything in bf16, some images' latents move by 2%.
+    The residual stream and the norms' sums stay float32.
+    With everything in bf16, some images' latents move by 2%.
     """
 
     def __init__(self, block: Any) -> None:
@@ -24,8 +25,17 @@ class MixedBlock(nn.Module):
 
     def forward(self, x: Tensor, temb: None = None) -> Tensor:
         h = self.conv1(F.silu(self.norm1(x), inplace=True).bfloat16())
-        h = self.conv2(F.silu(self.norm2(h.float()), inplace=True).bfloat16())
+        h = self.conv2(F.silu(self.norm2(h), inplace=True).bfloat16())
         return h.float().add_(self.shortcut(x))
+
+
+class MixedDownsample(nn.Module):
+    def __init__(self, conv: nn.Module) -> None:
+        super().__init__()
+        self.conv = conv.bfloat16()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv(F.pad(x.bfloat16(), (0, 1, 0, 1))).float()
 
 
 class FoldedUpsample(nn.Module):
@@ -67,6 +77,7 @@ def _norm(norm: nn.GroupNorm, x: Tensor, bias: Tensor | None, skip: Tensor | Non
 
 def mix_precision(network: nn.Module) -> None:
     _replace(network, "resnets", lambda _, blocks: list(map(MixedBlock, blocks)))
+    _replace(network, "downsamplers", lambda _, layers: [MixedDownsample(each.conv) for each in layers])
     _replace(network, "upsamplers", lambda _, layers: [FoldedUpsample(each.conv, torch.bfloat16) for each in layers])
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dit.errors import WeightsError
 from dit.models.config import SIZES, DiTConfig
+from dit.weights.renaming import rename
 
 _OUR_NAMES = {
     "x_embedder.proj": "patch_embedding",
@@ -56,12 +57,6 @@ def convert(state: dict[str, Tensor], heads: int | None) -> tuple[DiTConfig, dic
         latent_size=math.isqrt(state["pos_embed"].shape[1]) * patch,
         classes=len(state["y_embedder.embedding_table.weight"]) - 1,
     )
-    weights = {_rename(name): tensor for name, tensor in state.items() if name != "pos_embed"}
+    weights = {rename(name, _OUR_NAMES): tensor for name, tensor in state.items() if name != "pos_embed"}
     weights["patch_embedding.weight"] = weights["patch_embedding.weight"].flatten(1)
     return config, weights
-
-
-def _rename(name: str) -> str:
-    for theirs, ours in _OUR_NAMES.items():
-        name = name.replace(theirs, ours)
-    return name

@@ -1,29 +1,77 @@
 """Pretrained networks from the Hugging Face Hub, its local cache, or a folder."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from dit.errors import WeightsError
+from dit.weights.native import OTHERS_FILES
+
+_REMEDY = "Check the name, run `dit fetch RECIPE` where there is internet, or give a folder."
 
 
 def pretrained_folder(name: str, weights_file: str) -> Path:
     """A folder with `config.json` and `weights_file`: `name` itself, or the download of that Hub model."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        from huggingface_hub import hf_hub_download
-
-        try:
-            hf_hub_download(name, "config.json")
-            folder = Path(hf_hub_download(name, weights_file)).parent
-        except Exception as error:  # the Hub's client raises a different type for each way of being offline
-            raise WeightsError(
-                f"{name} is not a folder, and could not be fetched from the Hugging Face Hub "
-                f"({str(error).strip().splitlines()[0]}). Check the name, or download it elsewhere and give its folder."
-            ) from error
+        folder = _download(name, [weights_file]).parent
     for file in ("config.json", weights_file):
         if not (folder / file).exists():
             raise WeightsError(f"{folder} has no {file}. Give the folder of the model, saved as safetensors.")
     return folder
+
+
+def local_weights(path: Path) -> Path:
+    """`path` itself, or the download of OWNER/NAME if nothing here is called OWNER."""
+    if (
+        path.parent.exists()
+        or path.suffix in (".pt", ".safetensors")
+        or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(path))
+    ):
+        return path
+    return _download(str(path), list(OTHERS_FILES))
+
+
+def _download(name: str, candidates: list[str]) -> Path:
+    """The first of them that the model has, with its config. The cache is asked first, as a node may be offline."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    def get(file: str, **options: Any) -> Path:
+        weights = Path(hf_hub_download(name, file, **options))
+        hf_hub_download(name, str(Path(file).with_name("config.json")), **options)
+        return weights
+
+    try:
+        for file in candidates:
+            with suppress(LocalEntryNotFoundError):
+                return get(file, local_files_only=True)
+        for file in candidates:
+            try:
+                return get(file)
+            except EntryNotFoundError as error:
+                if isinstance(error, LocalEntryNotFoundError):  # the Hub did not answer
+                    raise
+        raise FileNotFoundError(f"it has no {candidates[0]}")
+    except Exception as error:  # the Hub's client raises a different type for each way of being offline
+        raise WeightsError(
+            f"{name} does not exist here, and could not be fetched from the Hugging Face Hub "
+            f"({str(error).strip().splitlines()[0]}). {_REMEDY}"
+        ) from error
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """As HF_HUB_OFFLINE=1, for a while."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 def from_pretrained(loader: Any, name: str, **options: Any) -> Any:
@@ -36,5 +84,5 @@ def from_pretrained(loader: Any, name: str, **options: Any) -> Any:
     except Exception as error:  # as above
         raise WeightsError(
             f"{name} could not be loaded from a folder or the Hugging Face Hub ({str(error).strip().splitlines()[0]}). "
-            "Check the name, or download it elsewhere and give its folder."
+            + _REMEDY
         ) from error

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from dit.models.langdit_config import LangDiTConfig
+from dit.weights.renaming import rename
 
 MARK = "backbone.vocab_embed.embedding"
-GPT2_VOCABULARY = 50_257
 _LENGTH = 1024  # the file does not hold it
 _ROTARY = "backbone.rotary_emb.inv_freq"
 _OUR_NAMES = {
@@ -43,10 +43,5 @@ def convert(state: dict[str, Tensor]) -> tuple[LangDiTConfig, dict[str, Tensor]]
         radius=width**0.5,
         narrow_condition_width=len(state["backbone.sigma_map.mlp.0.bias"]),
     )
-    weights = {}
-    for name, tensor in state.items():
-        if name.startswith(("backbone.", "proposal.")) and name != _ROTARY:
-            for theirs, ours in _OUR_NAMES.items():
-                name = name.replace(theirs, ours)
-            weights[name] = tensor
-    return config, weights
+    own = {name: x for name, x in state.items() if name.startswith(("backbone.", "proposal.")) and name != _ROTARY}
+    return config, {rename(name, _OUR_NAMES): tensor for name, tensor in own.items()}

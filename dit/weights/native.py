@@ -17,7 +17,17 @@ FORMAT_VERSION = 1
 METADATA_KEY = "dit-suite"
 DEFAULT_VAE = "stabilityai/sd-vae-ft-ema"
 DEFAULT_TOKENIZER = "openai-community/gpt2"
+GPT2_VOCABULARY = 50_257
 LATENT_SCALE = 0.18215
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+OTHERS_FILES = (
+    f"transformer/{DIFFUSERS_WEIGHTS}",
+    "transformer/diffusion_pytorch_model.bin",
+    "model.safetensors",
+    DIFFUSERS_WEIGHTS,
+    "diffusion_pytorch_model.bin",
+)
+"""Where the weights lie in a folder of diffusers' or LangFlow's."""
 _LONGEST_HEADER = 100_000_000  # the limit of safetensors
 
 
@@ -116,9 +126,12 @@ def weights_file(path: Place, step: int | None, ema: bool) -> tuple[Place, str |
         raise WeightsError(f"{path} does not exist. Give a run, one of its checkpoints or a weights file.")
     if path.is_file():
         return path, None
-    if (path / "model.safetensors").is_file():
-        return path / "model.safetensors", None
-    folder = path if (path / "ema.safetensors").exists() else _pick_checkpoint(path, step)
+    is_checkpoint = (path / "ema.safetensors").exists()
+    if not is_checkpoint and not (path / "checkpoints").exists():
+        for name in OTHERS_FILES:
+            if (path / name).is_file():
+                return path / name, None
+    folder = path if is_checkpoint else _pick_checkpoint(path, step)
     file = folder / ("ema.safetensors" if ema else "raw.safetensors")
     try:
         recorded = {

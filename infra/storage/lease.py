@@ -70,7 +70,7 @@ def hold(folder: Location) -> Iterator[Lease]:
 
 
 def seems_held(folder: Location) -> bool:
-    """For display only: it answers at once, by trusting the clocks."""
+    """A first look, for display and early refusals: it answers at once, by trusting the clocks."""
     with suppress(FileNotFoundError):
         if file := _newest(folder)[1]:
             alive = _known_to_live(_holder(file))

@@ -10,6 +10,7 @@ from typing import Any
 from infra.storage.files import Location
 from infra.storage.growing import GrowingFile
 from infra.storage.lease import Lease
+from infra.telemetry.wandb import Mirror
 
 METRICS = "metrics.jsonl"
 _TAIL_BYTES = 4096
@@ -21,7 +22,8 @@ class MetricsLog:
     SummaryWriter is not used: its thread would lose rows to a kill, and hide a full disk.
     """
 
-    def __init__(self, run: Location, step: int, lease: Lease) -> None:
+    def __init__(self, run: Location, step: int, lease: Lease, mirror: Mirror | None = None) -> None:
+        self._mirror = mirror
         rows = "".join(json.dumps(row) + "\n" for row in read_metrics(run) if row["step"] <= step)
         self._rows = GrowingFile(run / METRICS, rows.encode(), lease.check)
         # TensorBoard hides what earlier files hold from a session's first step on.
@@ -34,6 +36,8 @@ class MetricsLog:
         self._rows.write(json.dumps({"step": step, **row}).encode() + b"\n")
         scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
         self._events.write(_event(step=step, summary={"value": scalars}))
+        if self._mirror:
+            self._mirror.write(step, values)
 
     def flush(self) -> None:
         """Call this before a checkpoint commits, or a restart from it would leave a gap in the log."""
@@ -43,6 +47,8 @@ class MetricsLog:
     def close(self) -> None:
         self._rows.close()
         self._events.close()
+        if self._mirror:
+            self._mirror.close()
 
 
 def _event(**content: Any) -> bytes:

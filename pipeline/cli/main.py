@@ -16,11 +16,27 @@ from pipeline.cli.results import Report, Status
 from pipeline.cli.scoring import Fid, GenPPL, Nll
 from pipeline.cli.stages import Encode, Sample, Tokenize, Train
 from pipeline.cli.studies import Run, Sweep
+from pipeline.cli.tools import Doctor, Export, Fetch
 from pipeline.settings.site import load_site
 
 COMMANDS: dict[str, type[Command]] = {
     command.__name__.lower(): command
-    for command in (Run, Encode, Tokenize, Train, Sample, Fid, GenPPL, Nll, Sweep, Status, Report)
+    for command in (
+        Run,
+        Encode,
+        Tokenize,
+        Train,
+        Sample,
+        Fid,
+        GenPPL,
+        Nll,
+        Sweep,
+        Status,
+        Report,
+        Export,
+        Fetch,
+        Doctor,
+    )
 }
 INTERRUPTED = 130
 

@@ -74,14 +74,15 @@ class Nll(NllSettings, Scored):
     """
 
     model: Annotated[AnyPath, POSITIONAL]
-    """A run, one of its checkpoints, or a weights file, ours or LangFlow's."""
+    """A run or checkpoint, or LangFlow's weights as a file, a folder or a Hub name."""
     data: Annotated[AnyPath, POSITIONAL]
     """Token shards."""
 
     def run(self, site: Site) -> None:
         def job() -> Job:
+            from pipeline.sampling.weights import fetched
             from pipeline.stages.nll import Likelihood
 
-            return Likelihood(out=self.model, data=self.data, settings=NllSettings(**self.given(NllSettings)))
+            return Likelihood(out=fetched(self.model), data=self.data, settings=NllSettings(**self.given(NllSettings)))
 
         self.score(site, job)

@@ -33,13 +33,13 @@ from pipeline.trials import Trial, Variant, to_train
 
 
 class Encode(EncodeSettings, Launched):
-    """Turn class folders of images into latent shards.
+    """Turn images into latent shards.
 
     Example: dit encode /datasets/imagenet/train data/imagenet-256
     """
 
     source: Annotated[AnyPath | None, POSITIONAL] = None
-    """A folder with one folder for each class. Default: the site file's ImageNet, or else the embedded sample."""
+    """A folder, tar, zip or Parquet file of images. Default: the site file's ImageNet, or else the embedded sample."""
     out: Annotated[AnyPath | None, POSITIONAL] = None
     """Where the shards go. Default: NAME-SIZE in the site's data folder."""
 
@@ -49,10 +49,9 @@ class Encode(EncodeSettings, Launched):
         settings = resolve(site, None, {"encode": flags}).encode
 
         def job() -> Job:
-            from pipeline.sources.folders import open_source
             from pipeline.stages.encode import Encode
 
-            return Encode.of(open_source(source), self.out or site.latents_folder(source, settings.size), settings)
+            return Encode.of(source, self.out or site.latents_folder(source, settings.size, settings.split), settings)
 
         self.launch_one(site, job)
         if not (self.source or site.imagenet):
@@ -141,7 +140,7 @@ class Sample(SampleSettings, Launched):
     """
 
     model: Annotated[AnyPath, POSITIONAL]
-    """A run, one of its checkpoints, or a weights file, ours, the DiT authors' or LangFlow's."""
+    """A run or checkpoint, or the DiT authors' or LangFlow's weights as a file, a folder or a Hub name."""
     out: Annotated[AnyPath, POSITIONAL]
     """Where the samples go."""
 
@@ -149,10 +148,12 @@ class Sample(SampleSettings, Launched):
         settings = resolve(site, None, {"sample": self.given(SampleSettings)}).sample
 
         def job() -> Job:
+            from pipeline.sampling.weights import fetched
             from pipeline.stages.sample import Sample, pin_step
 
-            pinned = pin_step(self.model, self.out, settings)
-            sample = Sample(out=self.out, model=self.model, settings=pinned)
+            model = fetched(self.model)
+            pinned = pin_step(model, self.out, settings)
+            sample = Sample(out=self.out, model=model, settings=pinned)
             if not sample.makes_text:
                 return sample
             return replace(sample, settings=SampleSettings(**merge(TEXT_DEFAULTS["sample"], pinned.given())))

@@ -1,6 +1,7 @@
 """Which weights a request means, fixed by their hash before any rank loads them."""
 
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from dit.kernels.tuning import Tuning
 from dit.models.base import Transformer
 from dit.weights import native
+from dit.weights.hub import local_weights
 from dit.weights.loading import load_weights
 from dit.weights.native import Description
 from infra.errors import UserError
@@ -42,6 +44,11 @@ class Weights(NamedTuple):
                 "Restore it, or choose another folder for new weights."
             )
         return loaded.model
+
+
+def fetched(model: Location) -> Location:
+    """As a user typed it, it may be a name on the Hugging Face Hub."""
+    return local_weights(model) if isinstance(model, Path) else model
 
 
 def identify(model: Location, step: int | None, ema: bool, heads: int | None = None) -> Weights:

@@ -19,7 +19,7 @@ from pipeline.folders import SETTINGS
 from pipeline.manifests import MANIFEST, fingerprint
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.images import PREVIEW, read_images
-from pipeline.sources.folders import open_source
+from pipeline.sources.opening import PACKS, open_source
 from pipeline.sources.pixels import Unreadable, centre_crop
 from pipeline.sources.source import Source
 
@@ -51,9 +51,9 @@ class ImageSet:
 
 def open_image_set(location: Location, crop: int | None, leave_out: Collection[str] = ()) -> ImageSet:
     """`crop` and `leave_out` apply to image sources. Without a crop, their images must be squares of one size."""
-    if location.is_file():
+    if location.is_file() and not location.name.lower().endswith(PACKS):
         return _from_npz(location)
-    if (location / MANIFEST).exists() or (location / SETTINGS).exists() or any(location.glob("shard-*.tar")):
+    if (location / MANIFEST).exists() or (location / SETTINGS).exists() or any(location.glob("shard-*.index.npy")):
         return _from_shards(location)
     return _from_source(location, crop, leave_out)
 
@@ -74,7 +74,7 @@ def _from_source(location: Location, crop: int | None, leave_out: Collection[str
         if preview.with_name(MANIFEST).exists():
             raise UserError(f"{location} is not itself a folder of samples. Did you mean {preview.parent}?")
     # Folders come sorted by class. That would lower the Inception Score, and bias any subset.
-    order = RowRandom.of(torch.arange(len(source.entries)), "scoring order").keys.argsort().tolist()
+    order = RowRandom.of(torch.from_numpy(source.read_together()), "scoring order").keys.argsort(stable=True).tolist()
     order = [index for index in order if source.entries[index].name not in leave_out]
     size = len(_read(source, location, crop, order[0], crop))
     identity = fingerprint(source.location, source.entries, size, sorted(leave_out))

@@ -17,6 +17,7 @@ from pydantic import (
 
 from infra.errors import UserError
 from infra.storage.files import Location, locate
+from pipeline.settings.yaml_file import line_of, read_yaml
 
 Model = TypeVar("Model", bound=BaseModel)
 _OTHER_TOOLS_NAMES = {
@@ -73,11 +74,20 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def validate(schema: type[Model], values: Any, origin: str) -> Model:
+def read_settings(schema: type[Model], file: Path) -> Model:
+    return validate(schema, read_yaml(file), str(file), file)
+
+
+def validate(schema: type[Model], values: Any, origin: str, file: Path | None = None) -> Model:
+    """With the `file` that the values are from, an error gives its line."""
     try:
         return schema.model_validate(values)
     except ValidationError as failure:
-        raise UserError(f"{origin}: " + " ".join(_explain(schema, error) for error in failure.errors())) from None
+        sentences = []
+        for error in failure.errors():
+            line = file and error["loc"] and line_of(file, ".".join(map(str, error["loc"])))
+            sentences.append(f"{origin}{f', line {line}' if line else ''}: {_explain(schema, error)}")
+        raise UserError("\n".join(sentences)) from None
 
 
 def _explain(schema: type[BaseModel], error: Mapping[str, Any]) -> str:

@@ -7,11 +7,10 @@ from dit.models.config import PAPER_MODELS
 from infra.errors import UserError
 from infra.storage.files import Location
 from pipeline.settings import protocols
-from pipeline.settings.base import AnyPath, Settings, merge, validate
+from pipeline.settings.base import AnyPath, Settings, merge, read_settings, validate
 from pipeline.settings.site import Site
 from pipeline.settings.stages import EncodeSettings, FidSettings, ModelSettings, SampleSettings, TrainSettings
 from pipeline.settings.text import TEXT_DEFAULTS, GenPPLSettings, LangDiTSettings, TokenizeSettings, expand_preset
-from pipeline.settings.yaml_file import read_yaml
 
 PACKAGED = {file.stem: file for file in sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml"))}
 _LATER = ("source", "reference", "sample", "fid", "genppl")
@@ -19,7 +18,7 @@ _LATER = ("source", "reference", "sample", "fid", "genppl")
 
 class Recipe(Settings):
     source: AnyPath | None = None
-    """The class folders or documents to train on. Default: the site file's ImageNet or OpenWebText."""
+    """The images or documents to train on. Default: the site file's ImageNet or OpenWebText."""
     reference: AnyPath | None = None
     """What samples are scored against, such as ADM's .npz. Default: the site file's, or else the source."""
     encode: EncodeSettings = EncodeSettings()
@@ -46,7 +45,7 @@ class Recipe(Settings):
         """Where the shards of `source` go when no folder is named. None means ImageNet or OpenWebText."""
         if self.is_text:
             return site.tokens_folder(source, self.tokenize.tokenizer)
-        return site.latents_folder(source, self.encode.size)
+        return site.latents_folder(source, self.encode.size, self.encode.split)
 
     def for_training(self) -> "Recipe":
         """Without the settings of later stages."""
@@ -102,6 +101,6 @@ def _find(name: str, beside: Path) -> Path:
 def _layers(file: Path, children: tuple[Path, ...]) -> list[dict[str, Any]]:
     if file.resolve() in children:
         raise UserError(f"{file} is its own base. Remove a `base:` line.")
-    recipe = validate(RecipeFile, read_yaml(file), str(file))
+    recipe = read_settings(RecipeFile, file)
     bases = _layers(_find(recipe.base, file.parent), (*children, file.resolve())) if recipe.base else []
     return [*bases, recipe.given(Recipe)]

@@ -10,14 +10,17 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, StrictBo
 from infra.launch.placement import LauncherName
 from infra.launch.slurm.queue import seconds
 from infra.storage.files import Location
-from pipeline.settings.base import AnyPath, LocalPath, Settings, validate
-from pipeline.settings.stages import EncodeSettings, FidSettings, SampleSettings, TrainSettings
+from pipeline.settings.base import AnyPath, LocalPath, Settings, read_settings
+from pipeline.settings.stages import EncodeSettings, FidSettings, SampleSettings, Split, TrainSettings
 from pipeline.settings.text import EMBEDDED_PROSE, GenPPLSettings, TokenizeSettings
-from pipeline.settings.yaml_file import read_yaml
 
 EMBEDDED_SOURCE = Path("embedded:fashion-mnist")
 EMBEDDED_SIZE = 32
-SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test"}
+SPLITS: dict[str, Split] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    "test": "test",
+}
 
 
 class SlurmSettings(Settings, coerce_numbers_to_str=True):
@@ -56,13 +59,13 @@ class PrometheusSettings(Settings):
 
 class Site(Settings):
     imagenet: AnyPath | None = None
-    """The folder of ImageNet's training classes."""
+    """ImageNet, in any form that `dit encode` reads."""
     openwebtext: AnyPath | None = None
     """The folder of OpenWebText's Parquet files or archives."""
     references: dict[PositiveInt, AnyPath] = {}  # noqa: RUF012
     """By image size, what samples of ImageNet are scored against: ADM's .npz files."""
     data: AnyPath = Path("data")
-    """Where latent shards go."""
+    """Where latent and token shards go."""
     runs: AnyPath = Path("runs")
     """Where runs go."""
     scratch: LocalPath | None = None
@@ -88,9 +91,10 @@ class Site(Settings):
     fid: FidSettings = FidSettings()
     genppl: GenPPLSettings = GenPPLSettings()
 
-    def latents_folder(self, source: Location | None, size: int) -> Location:
+    def latents_folder(self, source: Location | None, size: int, split: Split = "train") -> Location:
         """Where `dit encode` writes and `dit train` reads when no folder is named. No source means ImageNet."""
-        return self.data / f"{_name_of(source, self.imagenet, 'imagenet')}-{size}"
+        name = _name_of(source, self.imagenet, "imagenet")
+        return self.data / (f"{name}-{size}" if split == "train" else f"{name}-{split}-{size}")
 
     def tokens_folder(self, source: Location | None, tokenizer: str) -> Location:
         """The same for `dit tokenize`. No source means OpenWebText."""
@@ -103,7 +107,7 @@ def _name_of(source: Location | None, usual: Location | None, usual_name: str) -
     if source is None or (usual and source.resolve() == usual.resolve()):
         return usual_name
     folder = source.resolve()
-    return f"{folder.parent.name}-{folder.name}" if folder.name in SPLIT_NAMES else folder.name
+    return f"{folder.parent.name}-{folder.name}" if folder.name in SPLITS else folder.name
 
 
 def cache_folder() -> Path:
@@ -122,4 +126,4 @@ def load_site() -> Site:
     file = site_file()
     if not file.exists() and not os.environ.get("DIT_SITE"):
         return Site()
-    return validate(Site, read_yaml(file), str(file))
+    return read_settings(Site, file)

@@ -22,6 +22,7 @@ from pipeline.settings.base import AnyPath, LocalPath, Settings, validate
 Share = Annotated[float, Field(ge=0, lt=1)]
 ImageSize = Annotated[int, Field(gt=0, le=2048, multiple_of=PIXELS_PER_LATENT)]
 Precision = Literal["fp32", "bf16", "fp8"]
+Split = Literal["train", "validation", "test"]
 _DDPM_STEPS = 1000
 
 
@@ -35,6 +36,10 @@ class Tuned(Settings):
 class EncodeSettings(Tuned):
     size: ImageSize = 256
     """Side of the square crop, in pixels."""
+    split: Split = "train"
+    """Which to take, of a source that holds several."""
+    labels: AnyPath | None = None
+    """For ImageNet's flat validation set: the devkit, or Kaggle's CSV. Default: one that lies beside or above it."""
     vae: str = DEFAULT_VAE
     """The VAE: a Hugging Face name or a folder."""
     precision: Literal["mixed", "fp32"] = "mixed"
@@ -145,6 +150,8 @@ class TrainSettings(Tuned):
     """Replay each block as a CUDA graph, on a GPU under ZeRO 1 or 2."""
     log_every: PositiveInt = 100
     """Steps between rows of metrics."""
+    wandb: str | None = None
+    """Also log to this Weights & Biases project."""
     validate_every: PositiveInt | None = None
     """Text: steps between validation losses. Default: as for checkpoints."""
     validation_batches: PositiveInt = 1

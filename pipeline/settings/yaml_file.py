@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -10,15 +11,12 @@ import yaml
 
 from infra.errors import UserError
 
+LARGEST_FILE_BYTES = 2**20
+MOST_VALUES = 100_000
+"""With every alias written out. A few lines of them can stand for billions."""
+
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        names = [key.value for key, _ in node.value]
-        for position, (key, _) in enumerate(node.value):
-            if key.value in names[:position]:
-                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is set twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
     def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
         """YAML 1.1 reads 010 as 8 and 1:30 as 90."""
         return int(node.value.replace("_", "")) if re.fullmatch(r"[-+]?[\d_]+", node.value) else node.value
@@ -34,20 +32,63 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_constructor("tag:yaml.org,2002:str", _Loader.construct_expanded)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_expanded)  # a folder may be named by a date
 # YAML 1.1 takes 1e-4 for text, because it has no dot.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d_]*\.?\d*[eE][-+]?\d+$"), "-+0123456789"
 )
 
 
+def _keys(node: yaml.Node) -> Iterator[tuple[tuple[str, ...], int]]:
+    """Each key's path and line, in the file's order. It refuses a repeated key, and runaway aliases."""
+    stack: list[tuple[yaml.Node, tuple[str, ...], int]] = [(node, (), 0)]
+    for _ in range(MOST_VALUES):
+        if not stack:
+            return
+        node, path, line = stack.pop()
+        yield path, line
+        if isinstance(node, yaml.SequenceNode):
+            stack += [(item, path, line) for item in reversed(node.value)]
+        elif isinstance(node, yaml.MappingNode):
+            own: dict[str, tuple] = {}
+            for key, value in node.value:
+                if not isinstance(key, yaml.ScalarNode) or key.value in own:
+                    problem = f"`{key.value}` is set twice" if isinstance(key.value, str) else "a key must be a name"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                own[key.value] = (value, (*path[-8:], *key.value.split(".")), key.start_mark.line + 1)
+            stack += reversed(own.values())
+        if len(stack) > MOST_VALUES:
+            break
+    raise yaml.MarkedYAMLError(problem=f"with its aliases written out it has over {MOST_VALUES:,} values")
+
+
+def line_of(file: Path, name: str) -> int | None:
+    """Of a dotted setting. In a sweep's lists it may stand below other keys."""
+    root, parts = (
+        yaml.compose(file.read_bytes(), _Loader),
+        tuple(part for part in name.split(".") if not part.isdecimal()),
+    )
+    found = [(len(path), line) for path, line in (_keys(root) if root else ()) if path[-len(parts) :] == parts]
+    return min(found)[1] or None if found else None
+
+
 def read_yaml(file: Path) -> Any:
     try:
-        content = yaml.load(file.read_bytes(), _Loader)
+        with file.open("rb") as stream:
+            if len(text := stream.read(LARGEST_FILE_BYTES + 1)) > LARGEST_FILE_BYTES:
+                raise UserError(f"{file} is over 1 MiB, so it is no file of settings. Give a YAML recipe.")
+        loader = _Loader(text)
+        node = loader.get_single_node()
+        content = node and list(_keys(node)) and loader.construct_document(node)
+    except RecursionError:
+        raise UserError(f"{file} is nested too deeply to be a file of settings.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         pasted = error.problem_mark and "\xa0" in (error.problem_mark.buffer or "")
         hint = " The file has no-break spaces, as pasted text often does. Replace them with spaces." if pasted else ""
         raise UserError(f"{file}{line}: {error.problem}.{hint}") from None
+    except (ValueError, KeyError) as error:
+        raise UserError(f"{file} has a value that is not what its tag says ({error}). Remove the tag.") from None
     except yaml.YAMLError:
         raise UserError(f"{file} is not a YAML file in UTF-8. Save it as UTF-8 text.") from None
     except OSError as error:

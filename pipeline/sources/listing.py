@@ -1,6 +1,7 @@
 """The files below a folder, in the same order on a disk and on S3."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,21 +14,22 @@ from pipeline.sources.pixels import Unreadable, open_image
 from pipeline.sources.source import Entry
 
 # A file named like this is an image even if it does not open: it must be reported, not passed over.
-_IMAGE_SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif", ".jxl", ".tga", ".exr", ".psd", ".dng"),
 )
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "lost+found"}
+_OTHER_SUFFIXES = (".xml", ".json", ".csv", ".cls", ".tar", ".zip", ".parquet")  # too many, or too large, to try
+_HIDDEN = re.compile(r"/(\.|(thumbs\.db|desktop\.ini|__macosx|@eadir|lost\+found)(/|$))", re.IGNORECASE)
 
 
-def list_images(root: Location) -> tuple[list[Entry], list[str]]:
-    """The images, unlabelled and sorted folder by folder, and the names of the other files."""
-    images, others = [], []
+def list_images(root: Location) -> tuple[list[Entry], list[Entry]]:
+    """The images, unlabelled and sorted folder by folder, and the other files."""
+    images: list[Entry] = []
+    others: list[Entry] = []
     for entry in list_files(root):
-        if entry.name.lower().endswith(_IMAGE_SUFFIXES) or _opens(root / entry.name):
-            images.append(entry)
-        else:
-            others.append(entry.name)
+        name = entry.name.lower()
+        is_image = name.endswith(IMAGE_SUFFIXES) or (not name.endswith(_OTHER_SUFFIXES) and _opens(root / entry.name))
+        (images if is_image else others).append(entry)
     return images, others
 
 
@@ -35,13 +37,13 @@ def list_files(root: Location) -> Iterator[Entry]:
     return _on_s3(root) if isinstance(root, S3Path) else _on_disk(root)
 
 
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _LITTER
+def is_visible(path: str) -> bool:
+    return not _HIDDEN.search(f"/{path}")
 
 
 def _on_s3(root: S3Path) -> Iterator[Entry]:
     for name, status in sorted(root.listing(deep=True).items(), key=lambda item: item[0].split("/")):
-        if status and all(map(_is_visible, name.split("/"))):
+        if status and is_visible(name):
             yield Entry(name, 0, *status)
 
 
@@ -57,12 +59,12 @@ def _on_disk(root: Path) -> Iterator[Entry]:
 
 def _children(folder: str) -> list[os.DirEntry]:
     with os.scandir(folder) as listing:
-        return sorted((item for item in listing if _is_visible(item.name)), key=lambda item: item.name)
+        return sorted((item for item in listing if is_visible(item.name)), key=lambda item: item.name)
 
 
 def _walk(item: os.DirEntry, name: str, parents: tuple[str, ...]) -> Iterator[tuple[str, os.DirEntry]]:
     if not item.is_dir():
-        if item.is_symlink() and not item.is_file() and not name.lower().endswith(_IMAGE_SUFFIXES):
+        if item.is_symlink() and not item.is_file() and not name.lower().endswith(IMAGE_SUFFIXES):
             raise UserError(f"{item.path} is a link to nothing, and may stand for a class. Repair or remove it.")
         yield name, item
         return

@@ -4,17 +4,19 @@ import errno
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from infra.errors import Fault
 from infra.storage.files import Location
+from infra.storage.s3 import S3Path
 
 # By content, whatever the file is called. Pillow knows more formats, but some of those run other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
 MAX_ASPECT_RATIO = 200
+LARGEST_FILE_BYTES = 2**29
+"""Inside an archive, from which an image is read whole."""
 _STORAGE_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN)
 
 
@@ -23,10 +25,14 @@ class Unreadable(Exception):
 
 
 @contextmanager
-def open_image(file: Location) -> Iterator[Image.Image]:
-    """Reads only the header. A failure to decode within the block is an `Unreadable` too."""
+def open_image(file: Location | str, content: bytes | None = None) -> Iterator[Image.Image]:
+    """Reads only the header. A failure to decode within the block is an `Unreadable` too.
+
+    With the `content`, `file` only names it.
+    """
     try:
-        with Image.open(file if isinstance(file, Path) else io.BytesIO(file.read_bytes()), formats=FORMATS) as image:
+        content = file.read_bytes() if isinstance(file, S3Path) else content
+        with Image.open(str(file) if content is None else io.BytesIO(content), formats=FORMATS) as image:
             if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
                 raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
             if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):

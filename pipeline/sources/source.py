@@ -12,10 +12,12 @@ import numpy as np
 from PIL import Image
 
 from infra.background import ahead
+from infra.storage.files import Location
 from infra.telemetry.terminal import progress
 from pipeline.sources.pixels import Unreadable, centre_crop
 
 DATA = Path(__file__).parent / "data"
+NO_LABEL = -1
 _LONGEST_KEY = 72  # a tar member's name has at most 100 bytes
 
 
@@ -37,6 +39,19 @@ class Source(ABC):
     def is_remote(self) -> bool:
         return self.location.startswith("s3://")
 
+    @property
+    def has_cheap_headers(self) -> bool:
+        """Otherwise, checking every image before the work would read them all twice."""
+        return False
+
+    @property
+    def has_stored_labels(self) -> bool:
+        return False
+
+    def read_together(self) -> np.ndarray:
+        """A number for each image. Those that share one are slow to read apart."""
+        return np.arange(len(self.entries))
+
     @abstractmethod
     def open(self, index: int) -> AbstractContextManager[Image.Image]:
         """May raise `Unreadable`."""
@@ -47,7 +62,7 @@ class Source(ABC):
 
     def unreadable(self, indices: Sequence[int], *, show: bool = True) -> str:
         """Names the files whose header does not open. One that is only cut short shows when it is decoded."""
-        if self.is_remote:  # it would fetch every image twice
+        if not self.has_cheap_headers:
             return ""
 
         def problem(index: int) -> str | None:
@@ -76,3 +91,16 @@ class Source(ABC):
             repeats[key] = 1
             keys.append(key)
         return keys
+
+
+@dataclass(frozen=True)
+class PackedSource(Source):
+    """Many images in each file. Its entries may come with labels."""
+
+    files: list[Location]
+    places: np.ndarray
+    """A row for each entry: the number of its file, and where it lies in that."""
+
+    @property
+    def has_stored_labels(self) -> bool:
+        return any(entry.label != NO_LABEL for entry in self.entries)

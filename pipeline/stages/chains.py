@@ -14,7 +14,6 @@ from pipeline.scoring.networks import Network
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.site import Site
 from pipeline.shards.format import ShardManifest
-from pipeline.sources.folders import open_source
 from pipeline.stages.encode import Encode
 from pipeline.stages.fid import Score, open_reference, uses_stored_statistics
 from pipeline.stages.genppl import GenPPL
@@ -92,7 +91,7 @@ def prepare(recipe: Recipe, source: Location, data: Location) -> tuple[Job, Conf
     if recipe.is_text:
         tokenize = Tokenize.of(source, data, recipe.tokenize)
         return tokenize, recipe.langdit.config(tokenize.recorded["vocabulary"])
-    encode = Encode.of(open_source(source), data, recipe.encode)
+    encode = Encode.of(source, data, recipe.encode)
     return encode, recipe.model.config(recipe.encode.size, len(encode.source.classes))
 
 

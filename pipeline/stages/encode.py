@@ -19,7 +19,7 @@ from infra.launch.rank import Rank
 from infra.storage.files import Location
 from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
-from pipeline.costs import encoding_gflops, latent_bytes
+from pipeline.costs import latent_bytes
 from pipeline.folders import Output
 from pipeline.manifests import fingerprint
 from pipeline.settings.site import compiled_folder
@@ -27,11 +27,12 @@ from pipeline.settings.stages import EncodeSettings
 from pipeline.shards import latents
 from pipeline.shards.format import Example, shard_name
 from pipeline.shards.pieces import Guard, Pieces, count_receipts
+from pipeline.sources.opening import open_source
 from pipeline.sources.pixels import Unreadable
 from pipeline.sources.source import Source
 from pipeline.stages.choices import choose_tuning
 
-_MAY_CHANGE = ("source.location", "skip_unreadable", "batch", "compile", "kernels")
+_MAY_CHANGE = ("source.location", "split", "labels", "skip_unreadable", "batch", "compile", "kernels")
 _S3_REQUESTS_AT_ONCE = 32
 
 
@@ -44,7 +45,8 @@ class Encode(Job):
     recorded: dict[str, Any]
 
     @classmethod
-    def of(cls, source: Source, out: Location, settings: EncodeSettings) -> Self:
+    def of(cls, location: Location, out: Location, settings: EncodeSettings) -> Self:
+        source = open_source(location, settings.split, settings.labels)
         described = {
             "location": source.location,
             "images": len(source.entries),
@@ -77,7 +79,7 @@ class Encode(Job):
         pieces.output.check_space(needed, "encoding")
         hardware = machines.hardware
         mixed = settings.precision == "mixed" and (hardware.kind == "cuda" or hardware.has_fast_bf16)
-        tuning = choose_tuning(settings, hardware, encoding_gflops(settings.size, len(source.entries)))
+        tuning = choose_tuning(settings, hardware, gflops=0)
         encoder = _Encoder(source, settings, pieces, mixed, tuning)
         names = [source.classes[label] for label in sorted({entry.label for entry in source.entries})]
         say(

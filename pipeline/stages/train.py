@@ -15,6 +15,7 @@ from infra.errors import UserError
 from infra.launch.jobs import Job, Machines, Plan
 from infra.launch.launcher import Launcher
 from infra.storage.files import Location
+from infra.telemetry import wandb
 from infra.telemetry.metrics import METRICS
 from infra.telemetry.terminal import say
 from pipeline.costs import Config, checkpoint_bytes, snapshot_bytes, training_gflops
@@ -151,6 +152,8 @@ class Train(Job):
 def plan_execution(settings: TrainSettings, config: Config, machines: Machines) -> tuple[TrainSettings, Execution]:
     """The settings with every default that depends on the machine filled in, and what the engine needs of them."""
     settings.check_for(config)
+    if settings.wandb:
+        wandb.check_installed()
     ranks, hardware = machines
     rank_batch, remainder = divmod(settings.global_batch, ranks)
     if remainder:

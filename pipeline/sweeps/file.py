@@ -61,12 +61,14 @@ def changes(given: Any, key: str, sections: tuple[str, ...], file: Path, flags: 
             f"{origin}: it should be a grid of `setting: [values]`, or a list of up to {MOST_CHANGES:,} "
             "entries such as `- {setting: value}`."
         )
-    return [_change(entry, sections, origin, flatten(flags)) for entry in entries]
+    return [_change(entry, sections, file, origin, flatten(flags)) for entry in entries]
 
 
-def _change(entry: dict[str, Any], sections: tuple[str, ...], origin: str, flags: dict[str, Any]) -> Change:
+def _change(entry: dict[str, Any], sections: tuple[str, ...], file: Path, origin: str, flags: dict[str, Any]) -> Change:
     name = entry.pop("name", None)
-    layer = validate(Recipe, merge(*(_nested(setting, value) for setting, value in entry.items())), origin).given()
+    layer = validate(
+        Recipe, merge(*(_nested(setting, value) for setting, value in entry.items())), origin, file
+    ).given()
     if foreign := [setting for setting in entry if setting.partition(".")[0] not in sections]:
         raise UserError(f"{origin}: `{foreign[0]}` cannot vary here. Only {', '.join(sections)} settings can.")
     # These others do not make other weights or samples.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from dit.models.config import DiTConfig
-from dit.weights.native import checkpoints
+from dit.weights.native import GPT2_VOCABULARY, checkpoints
 from infra.background import ahead
 from infra.errors import UserError
 from infra.storage.files import Location, locate, read_json
@@ -16,17 +16,16 @@ from pipeline.folders import SAMPLES
 from pipeline.manifests import MANIFEST
 from pipeline.results.runs import Run, find_runs
 from pipeline.results.scores import RUN
-from pipeline.settings.base import validate
-from pipeline.settings.recipe import Recipe, combine, recipe_layers
+from pipeline.settings.base import read_settings
+from pipeline.settings.recipe import PACKAGED, Recipe, combine, recipe_layers, resolve
 from pipeline.settings.site import Site
 from pipeline.settings.text import check_tokenizer
-from pipeline.settings.yaml_file import read_yaml
 from pipeline.shards.format import ShardManifest
 from pipeline.sweeps.file import Change, SweepFile, changes, folder_name
 from pipeline.trials import Trial, Variant, evaluations, to_train
 
-_IMAGENET_CLASSES, _GPT2_VOCABULARY = 1000, 50_257
-_TRIAL_SECTIONS = ("model", "langdit", "train")
+_IMAGENET_CLASSES = 1000
+_TRIAL_SECTIONS, _EVALUATION_SECTIONS = ("model", "langdit", "train"), ("sample", "fid", "genppl")
 
 
 @dataclass(frozen=True)
@@ -53,14 +52,14 @@ class Sweep:
 
     @classmethod
     def read(cls, path: Path, site: Site, flags: dict[str, Any], out: Location | None, data: Location | None) -> Self:
-        file = validate(SweepFile, read_yaml(path), str(path))
+        file = read_settings(SweepFile, path)
         base = [*recipe_layers(file.base, path.parent), file.given(Recipe)]
         to_run = changes(file.trials, "trials", _TRIAL_SECTIONS, path, flags) if file.trials or not file.runs else []
         # Trials share their shards, so the first one's settings for those are all's.
         recipe = combine(site, [*base, *(change.layer for change in to_run[:1]), flags])
         out = out or file.out or site.runs / path.stem
         data = data or file.data or (out / recipe.shards_name if recipe.source else recipe.site_shards(site, None))
-        ways = changes(file.evaluations, "evaluations", ("sample", "fid", "genppl"), path, flags)
+        ways = changes(file.evaluations, "evaluations", _EVALUATION_SECTIONS, path, flags)
         longest = max((combine(site, [*base, change.layer, flags]).train.steps for change in to_run), default=0)
 
         def variants(*layers: dict[str, Any]) -> list[Variant]:
@@ -97,6 +96,19 @@ class Sweep:
         return sorted(self.members, key=lambda member: (member.training_gflops, member.model.gflops), reverse=True)
 
 
+def recipes_in(name: str, site: Site, flags: dict[str, Any]) -> list[Recipe]:
+    """Of a recipe, or of every trial and evaluation of a sweep. It reads no shards or runs."""
+    path = Path(name).expanduser()
+    if name in PACKAGED or not path.is_file():
+        return [resolve(site, name, flags)]
+    file = read_settings(SweepFile, path)
+    base = [*recipe_layers(file.base, path.parent), file.given(Recipe)]
+    trials = changes(file.trials, "trials", _TRIAL_SECTIONS, path, flags)
+    ways = changes(file.evaluations, "evaluations", _EVALUATION_SECTIONS, path, flags)
+    pairs = [*((trial, ways[0]) for trial in trials), *((trials[0], way) for way in ways)]
+    return [combine(site, [*base, trial.layer, way.layer, flags]) for trial, way in pairs]
+
+
 def _among_runs(entry: Location, site: Site) -> Location:
     if not isinstance(entry, Path) or entry.is_absolute():
         return entry
@@ -111,7 +123,7 @@ def _among_runs(entry: Location, site: Site) -> Location:
 def _model(recipe: Recipe, shards: ShardManifest | None) -> costs.Config:
     """Without shards it is a guess, which only orders and estimates the work."""
     if recipe.is_text:
-        guess = recipe.langdit.vocabulary or _GPT2_VOCABULARY
+        guess = recipe.langdit.vocabulary or GPT2_VOCABULARY
         return recipe.langdit.config(shards.settings["vocabulary"] if shards else guess)
     classes = len(shards.classes or ()) if shards else recipe.model.classes or _IMAGENET_CLASSES
     return recipe.model.config(recipe.encode.size, classes)

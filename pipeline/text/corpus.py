@@ -11,7 +11,7 @@ from infra.errors import UserError
 from infra.storage.files import Location
 from infra.telemetry.terminal import say
 from pipeline.manifests import fingerprint
-from pipeline.settings.site import SPLIT_NAMES
+from pipeline.settings.site import SPLITS
 from pipeline.settings.text import EMBEDDED_PROSE, TokenizeSettings
 from pipeline.sources.listing import list_files
 from pipeline.sources.source import DATA
@@ -81,7 +81,7 @@ class Corpus:
 
 def _check_one_split(root: Location, names: list[str]) -> None:
     """Joined, a data set's test split would be trained on."""
-    words = {name: set(re.findall("[a-z]+", name.lower())) & SPLIT_NAMES for name in names}
+    words = {name: set(re.findall("[a-z]+", name.lower())) & SPLITS.keys() for name in names}
     held_out = [name for name in names if words[name] - _TRAINING]
     if held_out and all(words.values()) and len(held_out) < len(names):
         raise UserError(

@@ -10,7 +10,7 @@ from dit.models.base import Transformer
 from dit.weights.native import Description
 from infra.errors import UserError
 from infra.storage.files import Location
-from pipeline.sampling.weights import Weights, identify
+from pipeline.sampling.weights import Weights, fetched, identify
 
 _MAY_DIFFER = {"classes", "latent_size", "length", "dropout"}
 """Positions are tables that no model learns, so they simply reach further."""
@@ -24,7 +24,7 @@ class Initial:
 
     @classmethod
     def of(cls, location: Location, wanted: Description) -> Self:
-        weights = identify(location, step=None, ema=True, heads=wanted.model.heads)
+        weights = identify(fetched(location), step=None, ema=True, heads=wanted.model.heads)
         found = weights.description
         if type(found.model) is not type(wanted.model):
             raise UserError(f"{location} and the recipe are not both for images, or both for text.")

@@ -28,6 +28,7 @@ from infra.storage.lease import Lease
 from infra.telemetry import gauges
 from infra.telemetry.metrics import MetricsLog
 from infra.telemetry.terminal import say
+from infra.telemetry.wandb import Mirror
 from pipeline.costs import checkpoint_bytes, step_gflops
 from pipeline.results.scores import ScoreGauges
 from pipeline.settings.site import compiled_folder
@@ -133,7 +134,8 @@ class Trainer:
         gauges.show(restarts=self.restarts, skipped_steps_total=0)
         gauges.labelled.update(ScoreGauges(self.run).by_name())
         _note_checkpoint(self.first_step)
-        return MetricsLog(self.run, self.first_step, self.lease)
+        mirror = Mirror(project, self.run, self.recorded_settings) if (project := self.settings.wandb) else None
+        return MetricsLog(self.run, self.first_step, self.lease, mirror)
 
     def _save(self, step: int, state: State, log: MetricsLog) -> None:
         log.flush()

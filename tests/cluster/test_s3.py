@@ -12,7 +12,7 @@ from infra.errors import Fault, UserError
 from infra.storage import lease
 from infra.storage.files import atomic, remove_partials, remove_tree, sha256_of, sizes_in, write_bytes
 from infra.telemetry.metrics import read_metrics
-from pipeline.sources.folders import open_source
+from pipeline.sources.opening import open_source
 from tests.cluster.services import S3_KEYS
 from tests.cluster.support import SMALL_EVALUATION, eventually
 from tests.support import losses, read_json, write_class_folders

@@ -11,7 +11,8 @@ from PIL import Image
 
 from infra.errors import UserError
 from pipeline.settings.site import EMBEDDED_SOURCE
-from pipeline.sources.folders import FolderSource, open_source
+from pipeline.sources.folders import FolderSource
+from pipeline.sources.opening import open_source
 from pipeline.sources.pixels import Unreadable, centre_crop
 from pipeline.sources.source import Entry
 from tests.support import encoded, picture, write_class_folders
@@ -118,10 +119,16 @@ def test_wnid_folders_keep_their_imagenet_labels(tmp_path):
 def test_ambiguous_layouts_are_refused(tmp_path):
     for split in ("train", "val"):
         write_class_folders(tmp_path / split, classes=2, per_class=1)
+    assert open_source(tmp_path) == open_source(tmp_path / "train")
+    assert open_source(tmp_path, "validation") == open_source(tmp_path / "val")
+    with pytest.raises(UserError, match="no test split"):
+        open_source(tmp_path, "test")
+    write_class_folders(tmp_path / "extra", classes=2, per_class=1)
     with pytest.raises(UserError, match=r"holds splits.*train"):
         open_source(tmp_path)
+    COLOUR.save(tmp_path / "extra/loose.png")
     with pytest.raises(UserError, match="in no class folder"):
-        open_source(tmp_path / "train/class0")
+        open_source(tmp_path / "extra")
     (tmp_path / "train/class0/loop").symlink_to(tmp_path / "train")
     with pytest.raises(UserError, match="contains it"):
         open_source(tmp_path / "train")

@@ -1,0 +1,113 @@
+"""A DiT as diffusers stores it: queries, keys and values apart, and the two embedders repeated in every block."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dit.errors import WeightsError
+from dit.models.config import BLOCK_SWITCHES, LATENT_CHANNELS, DiTConfig
+from dit.models.langdit_config import LangDiTConfig
+from dit.weights.renaming import rename
+
+MARK = "transformer_blocks.0.norm1.linear.weight"
+NULL_LABEL = 1000
+"""Of DiTPipeline."""
+_EMBEDDERS = {
+    "time_embedding.up": "timestep_embedder.linear_1",
+    "time_embedding.out": "timestep_embedder.linear_2",
+    "class_embedding": "class_embedder.embedding_table",
+}
+_THEIR_NAMES = {
+    "patch_embedding": "pos_embed.proj",
+    "head.modulation": "proj_out_1",
+    "head.out": "proj_out_2",
+    "blocks.": "transformer_blocks.",
+    "modulation": "norm1.linear",
+    "attention.out": "attn1.to_out.0",
+    "mlp.up": "ff.net.0.proj",
+    "mlp.down": "ff.net.2",
+}
+_FIXED = {"activation_fn": "gelu-approximate", "norm_type": "ada_norm_zero", "in_channels": LATENT_CHANNELS}
+
+
+def _copies(name: str, depth: int) -> list[str]:
+    """Their tensors for one of ours: the thirds of a joint projection, or an embedder's repeats."""
+    if name.startswith(tuple(_EMBEDDERS)):
+        return [f"transformer_blocks.{block}.norm1.emb.{rename(name, _EMBEDDERS)}" for block in range(depth)]
+    theirs = rename(name, _THEIR_NAMES)
+    return [theirs.replace("attention.qkv", f"attn1.to_{part}") for part in "qkv"] if ".qkv." in name else [theirs]
+
+
+def config_of(model: DiTConfig | LangDiTConfig) -> dict[str, Any]:
+    """For DiTTransformer2DModel."""
+    if not isinstance(model, DiTConfig):
+        raise WeightsError("diffusers has no model like LangDiT, so this one cannot be exported.")
+    lacking = [name for name in BLOCK_SWITCHES if getattr(model, name)]
+    lacking += [f"{model.conditioning} conditioning"] * (model.conditioning != "adaln-zero")
+    lacking += ["flow matching"] * (model.objective == "flow") + [f"over {NULL_LABEL} classes"] * (
+        model.classes > NULL_LABEL
+    )
+    if lacking:
+        raise WeightsError(
+            f"diffusers' DiT cannot express this model's {', '.join(lacking)}, so it cannot be exported."
+        )
+    return _FIXED | {
+        "num_layers": model.depth,
+        "num_attention_heads": model.heads,
+        "attention_head_dim": model.width // model.heads,
+        "patch_size": model.patch,
+        "sample_size": model.latent_size,
+        "num_embeds_ada_norm": model.classes,
+        "out_channels": model.output_channels,
+        "attention_bias": True,
+        "norm_elementwise_affine": False,
+        "norm_eps": 1e-6,
+    }
+
+
+def export(config: DiTConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    theirs = {}
+    for name, tensor in weights.items():
+        for number, copy in enumerate(_copies(name, config.depth)):
+            theirs[copy] = (tensor.chunk(3)[number] if ".qkv." in name else tensor).clone()
+    theirs["pos_embed.proj.weight"] = theirs["pos_embed.proj.weight"].view(config.width, -1, config.patch, config.patch)
+    return theirs
+
+
+def read_config(file: Path) -> DiTConfig:
+    """Of the weights `file`."""
+    try:
+        stored = json.loads(file.with_name("config.json").read_bytes())
+    except (FileNotFoundError, ValueError):
+        raise WeightsError(f"{file} needs its config.json beside it, in a folder on this machine.") from None
+    if odd := [
+        name for name, value in (_FIXED | {"out_channels": 2 * LATENT_CHANNELS}).items() if stored.get(name) != value
+    ]:
+        raise WeightsError(f"{file} is not the paper's DiT: its `{odd[0]}` is {stored.get(odd[0])}.")
+    heads = stored["num_attention_heads"]
+    return DiTConfig(
+        depth=stored["num_layers"],
+        width=heads * stored["attention_head_dim"],
+        heads=heads,
+        patch=stored["patch_size"],
+        latent_size=stored["sample_size"],
+        classes=stored["num_embeds_ada_norm"],
+    )
+
+
+def convert(config: DiTConfig, names: list[str], theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors of our `names`."""
+    weights = {}
+    for name in names:
+        first, *others = parts = [theirs[copy] for copy in _copies(name, config.depth)]
+        if ".qkv." not in name and not all(torch.equal(first, other) for other in others):
+            raise WeightsError(
+                "These weights were trained in diffusers, where each block learns embeddings of its own for the "
+                "timestep and class. A DiT has one of each, so it cannot take them."
+            )
+        weights[name] = torch.cat(parts) if ".qkv." in name else first
+    weights["patch_embedding.weight"] = weights["patch_embedding.weight"].flatten(1)
+    return weights

@@ -1,0 +1,21 @@
+"""diffusers' DiT, computing what the DiT authors' code does. This file goes into each exported folder."""
+
+from functools import wraps
+from typing import Any
+
+from diffusers import DiTTransformer2DModel
+
+
+class ExactDiT(DiTTransformer2DModel):
+    # diffusers finds the settings in the signature.
+    @wraps(DiTTransformer2DModel.__init__)  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        for block in self.transformer_blocks:
+            # diffusers spaces the timestep frequencies by 1/127, not 1/128, which moves the output by a fifth.
+            block.norm1.emb.time_proj.downscale_freq_shift = 0
+
+    def forward(self, hidden_states: Any, timestep: Any = None, class_labels: Any = None, **options: Any) -> Any:
+        # DiTPipeline asks for the null class as 1000, however many classes there are.
+        labels = class_labels.masked_fill(class_labels == 1000, self.config.num_embeds_ada_norm)
+        return super().forward(hidden_states, timestep, labels, **options)

@@ -1,0 +1,49 @@
+"""A check gives a sentence, or raises an error whose message has the fix."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from dit.weights.hub import offline
+from infra.errors import UserError, explain
+from infra.storage.files import Location, free_bytes, write_bytes
+from pipeline.downloads import downloads
+from pipeline.settings.recipe import Recipe
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "note", "FAILED"]
+    subject: str
+    detail: str
+
+
+def attempt(subject: str, check: Callable[[], object], fix: str = "") -> Finding:
+    try:
+        return Finding("ok", subject, str(check()))
+    except Exception as error:  # whatever breaks here would break a job, and the other checks must still run
+        return Finding("FAILED", subject, f"{explain(error)} {fix}".strip())
+
+
+def can_write(folder: Location, token: str) -> str:
+    probe = folder / f".doctor-{token}"
+    write_bytes(probe, token.encode())
+    try:
+        if probe.read_bytes() != token.encode():
+            raise UserError(f"{probe} did not give back what was written to it.")
+    finally:
+        probe.unlink()
+    free = free_bytes(folder)
+    return f"{folder} is writable" + (f", with {free / 1e9:,.0f} GB free" if free < float("inf") else "")
+
+
+def can_read(place: Location) -> str:
+    if not place.exists() or (place.is_dir() and not next(iter(place.iterdir()), None)):
+        raise UserError(f"{place} is missing or empty.")
+    return f"{place} is there"
+
+
+def cached_weights(recipe: Recipe, name: str) -> Iterator[Finding]:
+    for title, fetch in downloads(recipe).items():
+        with offline():
+            finding = attempt(title, fetch)
+        missing = f"is not here. Run `dit fetch {name}` on a machine with internet and the same home folder."
+        yield finding._replace(detail="is here" if finding.verdict == "ok" else missing)

@@ -1,0 +1,108 @@
+"""A short gang, sent as training would be."""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from infra.devices import Hardware, matmul_flops, synchronize
+from infra.errors import UserError
+from infra.launch.jobs import Job, Machines, Plan
+from infra.launch.launcher import Launcher
+from infra.launch.rank import Rank
+from infra.storage.files import Location, write_json
+from pipeline.doctor.findings import Finding, attempt, cached_weights, can_read, can_write
+from pipeline.settings.recipe import Recipe
+from pipeline.settings.stages import Tuned
+from pipeline.stages.choices import DTYPES, choose_precision, choose_tuning
+
+_REDUCED_VALUES = {"cuda": 2**26, "cpu": 2**20}
+_SEEN = "seen.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Examine(Job):
+    """`out` is a new folder among the runs, which holds a file from the machine that submitted this."""
+
+    stage, is_gang, owns_folder = "doctor", True, False
+    inputs: tuple[Location, ...]
+    scratch: Path | None
+    recipe: tuple[Recipe, str] | None
+
+    def leave_mark(self) -> None:
+        write_json(self.out / _SEEN, [])
+
+    def finished(self) -> None:
+        return None
+
+    def plan(self, machines: Machines) -> Plan:
+        return Plan({}, self._examine)
+
+    def _examine(self, launcher: Launcher) -> list:
+        launcher.gang(self._on_rank)
+        return json.loads((self.out / _SEEN).read_bytes())
+
+    def _on_rank(self, rank: Rank) -> None:
+        host = socket.gethostname()
+        own = [attempt(f"device {rank.local_index}", lambda: _device(rank)), *self._of_node(rank)]
+        with rank.gang():
+            collective, everyone = attempt("collective", lambda: _collective(rank)), [[]] * rank.count  # type: ignore[var-annotated]
+            dist.all_gather_object(everyone, [each._replace(subject=f"{host}: {each.subject}") for each in own])
+            if rank.is_leader:
+                write_json(self.out / _SEEN, [*(each for findings in everyone for each in findings), collective])
+
+    def _of_node(self, rank: Rank) -> Iterator[Finding]:
+        if rank.local_index:
+            return
+        mount = "Mount it at the same path on every node, or change the site file."
+        yield attempt(
+            "runs",
+            lambda: can_read(self.out / _SEEN) and can_write(self.out, str(rank.index)) and "shared and writable",
+            mount,
+        )
+        yield from (attempt("input", partial(can_read, place), mount) for place in self.inputs)
+        if self.scratch:
+            yield attempt(
+                "scratch", lambda: _scratch(self.scratch or Path(), rank), "Set `scratch` to a node's own disk."
+            )
+        yield attempt(
+            "compiler", lambda: "ready" if choose_tuning(Tuned(), Hardware.here(), 0).compile else "not needed"
+        )
+        yield from cached_weights(*self.recipe) if self.recipe else ()
+
+
+def _scratch(folder: Path, rank: Rank) -> str:
+    if "$" in (expanded := os.path.expandvars(folder)):
+        raise UserError(f"{expanded} names a variable that is not set in a job.")
+    return can_write(Path(expanded), f"{os.getpid()}-{rank.index}")
+
+
+def _device(rank: Rank) -> str:
+    device, precision = rank.device, choose_precision(None, Hardware.here())
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{rank.cores} CPU cores and no GPU"
+    return f"{name}, {matmul_flops(device, DTYPES[precision]) / 1e12:,.1f} TFLOP/s in {precision}"
+
+
+def _collective(rank: Rank) -> str:
+    for _ in range(2):  # the first opens the connections
+        values = torch.full((_REDUCED_VALUES[rank.device.type],), rank.index + 1.0, device=rank.device)
+        synchronize(rank.device)
+        start = time.perf_counter()
+        dist.all_reduce(values)
+        synchronize(rank.device)
+        seconds = time.perf_counter() - start
+    if (values != rank.count * (rank.count + 1) / 2).any():
+        raise UserError("An all-reduce gave a wrong sum. Report these nodes to the cluster's administrators.")
+    sent = 2 * (rank.count - 1) / rank.count * values.nbytes
+    return (
+        f"{rank.count} ranks agree, at {sent / seconds / 1e9:.1f} GB/s each"
+        if sent
+        else "one rank, so nothing was sent"
+    )

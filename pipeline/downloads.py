@@ -1,0 +1,30 @@
+"""The pretrained weights that a recipe needs, from its first stage to its last."""
+
+from collections.abc import Callable
+from functools import partial
+
+from dit.models.vae import vae_folder
+from pipeline.sampling.images import fetch_decoder
+from pipeline.sampling.weights import fetched
+from pipeline.scoring.networks import Network
+from pipeline.settings.recipe import Recipe
+from pipeline.settings.text import full_name
+from pipeline.stages.genppl import fetch_scorer
+from pipeline.text.tokenizer import load_tokenizer
+
+
+def downloads(recipe: Recipe) -> dict[str, Callable[[], object]]:
+    """By what each is, a call that fetches it unless it is cached."""
+    decoder, found = recipe.sample.decoder, dict[str, Callable[[], object]]()
+    if recipe.is_text:
+        for name in filter(None, (recipe.tokenize.tokenizer, decoder and full_name(decoder))):
+            found[f"tokenizer {name}"] = partial(load_tokenizer, name)
+        found[f"scorer {recipe.genppl.scorer}"] = partial(fetch_scorer, recipe.genppl.scorer)
+    else:
+        found[f"VAE {recipe.encode.vae}"] = partial(vae_folder, recipe.encode.vae)
+        if decoder:
+            found[f"decoder {decoder}"] = partial(fetch_decoder, decoder)
+        found[f"features {recipe.fid.weights or recipe.fid.features}"] = partial(Network.fetch, recipe.fid)
+    if recipe.train.init_from:
+        found[f"initial weights {recipe.train.init_from}"] = partial(fetched, recipe.train.init_from)
+    return found

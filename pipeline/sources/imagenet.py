@@ -1,0 +1,84 @@
+"""ImageNet's classes, and the labels that come apart from its validation images."""
+
+import csv
+import io
+import re
+import tarfile
+import zlib
+from functools import cache
+from itertools import accumulate, repeat
+
+from infra.errors import UserError
+from infra.storage.files import Location
+from pipeline.sources.source import DATA
+
+VALIDATION_NAME = re.compile(r"ILSVRC2012_val_\d{8}")
+TRAINING_NAME = re.compile(r"n\d{8}(?=_\d)")
+_LABEL_FILES = ("LOC_val_solution.csv", "ILSVRC2012_devkit_t12.tar.gz", "ILSVRC2012_devkit_t12")
+_DEVKIT = ("data/ILSVRC2012_validation_ground_truth.txt", "data/meta.mat")
+
+
+@cache
+def classes() -> dict[str, str]:
+    """Names by wnid, in the order of their labels."""
+    with (DATA / "imagenet-classes.tsv").open(encoding="utf-8") as table:
+        return {row["wnid"]: row["name"] for row in csv.DictReader(table, delimiter="\t")}
+
+
+@cache
+def labels() -> dict[str, int]:
+    return {wnid: label for label, wnid in enumerate(classes())}
+
+
+def find_validation_labels(images: Location) -> Location:
+    """Kaggle's lie four folders above the images."""
+    for folder in accumulate(repeat(None, 4), lambda below, _: below.parent, initial=images.resolve()):
+        for name in _LABEL_FILES:
+            if (folder / name).exists():
+                return folder / name
+    raise UserError(
+        f"{images} is ImageNet's validation set, whose labels come apart from it. "
+        f"Put {_LABEL_FILES[1]} or Kaggle's {_LABEL_FILES[0]} beside it, or give either as --labels."
+    )
+
+
+def validation_labels(file: Location) -> dict[str, int]:
+    """By the name of the image, without its extension."""
+    if not file.exists():
+        raise UserError(f"{file} does not exist. Give the devkit, or Kaggle's {_LABEL_FILES[0]}.")
+    try:
+        wnids = _from_kaggle(file) if file.suffix.lower() == ".csv" else _from_devkit(file)
+        return {name: labels()[wnid] for name, wnid in wnids.items()}
+    except (
+        LookupError,
+        ValueError,
+        AttributeError,
+        EOFError,
+        FileNotFoundError,
+        tarfile.TarError,
+        zlib.error,
+    ) as error:
+        raise UserError(
+            f"{file} is not the whole devkit, or Kaggle's {_LABEL_FILES[0]} as it came ({error!r})."
+        ) from None
+
+
+def _from_kaggle(file: Location) -> dict[str, str]:
+    rows = csv.DictReader(file.read_bytes().decode("utf-8-sig").splitlines())
+    return {row["ImageId"].strip(): row["PredictionString"].split()[0] for row in rows}
+
+
+def _from_devkit(place: Location) -> dict[str, str]:
+    """Its numbers count from 1 in an order of its own, which only `meta.mat` ties to wnids."""
+    from scipy.io import loadmat
+
+    if place.is_file():
+        with tarfile.open(fileobj=io.BytesIO(place.read_bytes())) as tar:
+            members = {member.name[member.name.rfind("data/") :]: member for member in tar}
+            truth, meta = (tar.extractfile(members[name]).read() for name in _DEVKIT)  # type: ignore[union-attr]
+    else:
+        truth, meta = ((place / name).read_bytes() for name in _DEVKIT)
+    wnids = {
+        int(row["ILSVRC2012_ID"]): str(row["WNID"]) for row in loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
+    }
+    return {f"ILSVRC2012_val_{line:08d}": wnids[int(number)] for line, number in enumerate(truth.split(), start=1)}

@@ -1,0 +1,75 @@
+"""Weights to a folder that diffusers loads."""
+
+import json
+import shutil
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from dit.models.vae import vae_folder
+from dit.weights import diffusers_form
+from dit.weights.native import DIFFUSERS_WEIGHTS, Description
+from infra.storage.files import Location, atomic
+from infra.telemetry.terminal import say
+from pipeline.folders import Output
+from pipeline.manifests import MANIFEST, FileRecord, Manifest, fingerprint
+from pipeline.sampling.weights import Weights
+from pipeline.sources import imagenet
+
+_CODE = Path(diffusers_form.__file__).with_name("exact_dit.py")
+_SCHEDULE = {"num_train_timesteps": 1000, "beta_start": 1e-4, "beta_end": 0.02, "beta_schedule": "linear"}
+
+
+def export(weights: Weights, out: Location, dry_run: bool) -> None:
+    described = weights.description
+    config = diffusers_form.config_of(described.model)
+    output = Output(out, "export", {"format": "diffusers", "weights": weights.named}, ("weights.location",))
+    output.check()
+    if (out / MANIFEST).is_file() or dry_run:
+        return say(
+            f"{out} is already complete." if (out / MANIFEST).is_file() else f"Would export {weights.file} to {out}."
+        )
+    vae, model = vae_folder(described.latents.vae), weights.load()
+    vae_config = json.loads((vae / "config.json").read_bytes()) | {"scaling_factor": described.latents.scale}
+    writers: dict[str, Callable[[Path], object]] = {
+        f"transformer/{DIFFUSERS_WEIGHTS}": partial(save_file, diffusers_form.export(model.config, model.state_dict())),
+        "transformer/config.json": _config("ExactDiT", config),
+        f"transformer/{_CODE.name}": partial(shutil.copyfile, _CODE),
+        f"vae/{DIFFUSERS_WEIGHTS}": partial(shutil.copyfile, vae / DIFFUSERS_WEIGHTS),
+        "vae/config.json": _config(
+            "AutoencoderKL", {name: x for name, x in vae_config.items() if not name.startswith("_")}
+        ),
+        "scheduler/scheduler_config.json": _config("DDIMScheduler", _SCHEDULE | {"clip_sample": False}),
+        "model_index.json": _config("DiTPipeline", _components(described)),
+    }
+    with output.claim() as lease:
+        files = []
+        for name, write in writers.items():
+            with atomic(out / name) as file:
+                write(file)
+                files.append(FileRecord.of(name, file))
+        lease.check()
+        Manifest(kind="export", settings=output.settings, files=files).write(out)
+    say(f"Load it with DiffusionPipeline.from_pretrained({str(out)!r}, trust_remote_code=True)")
+
+
+def _components(described: Description) -> dict[str, Any]:
+    names = list(imagenet.classes().values())
+    is_imagenet = getattr(described.model, "classes", 0) == len(names) and described.latents.class_names in (
+        None,
+        fingerprint(names),
+    )
+    return {
+        "transformer": [_CODE.stem, "ExactDiT"],
+        "vae": ["diffusers", "AutoencoderKL"],
+        "scheduler": ["diffusers", "DDIMScheduler"],
+    } | ({"id2label": dict(enumerate(names))} if is_imagenet else {})
+
+
+def _config(kind: str, settings: dict[str, Any]) -> Callable[[Path], object]:
+    content = {"_class_name": kind, "_diffusers_version": version("diffusers")} | settings
+    return lambda file: file.write_text(json.dumps(content, indent=1))
