@@ -7,7 +7,7 @@ override SOURCE := $(value SOURCE)
 override OUT := $(value OUT)
 export SOURCE OUT
 
-.PHONY: help install quickstart quickstart-text encode-latents tokenize ray-up ray-down test test-cluster test-gpu lint bench
+.PHONY: help install quickstart quickstart-text encode-latents tokenize ray-up ray-down test test-cluster test-gpu test-wheel lint reference bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -28,7 +28,7 @@ quickstart-text: $(INSTALLED) ## The same for text [OUT=folder]
 tokenize: $(INSTALLED) ## Turn documents into token shards [SOURCE=folder OUT=folder ARGS='--tokenizer NAME']
 	$(BIN)/dit tokenize "$$SOURCE" "$$OUT" $(ARGS)
 
-encode-latents: $(INSTALLED) ## Turn class folders into latent shards [SOURCE=folder OUT=folder ARGS='--size 512']
+encode-latents: $(INSTALLED) ## Turn images into latent shards [SOURCE=folder OUT=folder ARGS='--size 512']
 	$(BIN)/dit encode "$$SOURCE" "$$OUT" $(ARGS)
 
 ray-up: $(INSTALLED) ## Start a Ray head here, on loopback [ARGS=options of `ray start`]
@@ -45,6 +45,12 @@ test-cluster: $(INSTALLED) ## As root, test against Slurm, Ray, SeaweedFS and Pr
 
 test-gpu: $(INSTALLED) ## Check the GPU paths against fp32 on a CUDA device
 	$(BIN)/pytest -m gpu $(ARGS)
+
+test-wheel: $(INSTALLED) ## Install a built wheel elsewhere, and run it [ARGS=--fresh]
+	tests/wheel $(ARGS)
+
+reference: $(INSTALLED) ## Write docs/reference.md from the settings
+	$(BIN)/python -m pipeline.settings.reference >docs/reference.md
 
 lint: $(INSTALLED) ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

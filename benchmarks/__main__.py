@@ -25,7 +25,9 @@ COMPARED |= _by_name(restarts.save_and_load, restarts.start_up)
 COSTS = _by_name(overheads.telemetry, overheads.checkpoint, overheads.s3, overheads.answers)
 COSTS |= _by_name(scores.precision_recall, traffic.collectives)
 NOTES = {"accuracy": latent_accuracy, "text-quality": text_quality}
-_SIZES = [field.name for field in fields(Case) if field.name not in ("fp8", "kernels", "source", "random_vae", "s3")]
+_SIZES = [
+    field.name for field in fields(Case) if field.name not in ("fp8", "kernels", "routed", "source", "random_vae", "s3")
+]
 
 
 def main(names: tuple[str, ...] = (), /, case: Annotated[Case, tyro.conf.arg(name="")] = Case()) -> None:  # noqa: B008

@@ -7,8 +7,8 @@ from typing import Any
 from dit.models.config import DiTConfig
 from dit.models.langdit_config import LangDiTConfig
 from infra.devices import default_device
-from pipeline.settings.stages import ModelSettings
 from pipeline.settings.text import LangDiTSettings
+from pipeline.settings.training import ModelSettings
 
 ON_GPU = default_device().type == "cuda"
 
@@ -34,6 +34,8 @@ class Case:
     """Train and sample in fp8. The baselines stay in bf16."""
     kernels: bool = False
     """Use the Triton kernels."""
+    routed: bool = False
+    """Train with half of the tokens routed. The baseline and the ceiling stay dense."""
     source: Path | None = None
     """Class folders of photographs, or for `text-quality` documents. Default: generated JPEGs."""
     random_vae: bool = False

@@ -12,7 +12,7 @@ from benchmarks.measure import REPEATS, Row, Side, ceiling, rate, run_dit, shard
 from infra.launch.rank import Rank
 from infra.telemetry.metrics import read_metrics
 from pipeline import costs
-from pipeline.settings.stages import SampleSettings
+from pipeline.settings.sampling import SampleSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.reader import ShardReader
 from pipeline.training.batches import Order, latent_batches
@@ -21,7 +21,16 @@ SHARDS = 1 + REPEATS
 
 
 def train_command(case: Case, data: Path, run: Path) -> tuple:
-    model = ("--model.name", case.model, "--size", case.size, "--global-batch", case.batch)
+    model = (
+        "--model.name",
+        case.model,
+        "--size",
+        case.size,
+        "--global-batch",
+        case.batch,
+        "--routing-share",
+        0.5 * case.routed,
+    )
     return "train", "dit-xl2-256", "--data", data, "--out", run, *model, *case.tuning, *case.precision
 
 
@@ -34,7 +43,12 @@ def train(case: Case, scratch: Path) -> Iterator[Row]:
     """With DeepSpeed, the full loss, the EMA and data loading."""
     data, run = inputs.latent_shards(scratch / "latents", case, count=1024), scratch / "run"
     ours = logged_rate(case, train_command(case, data, run), run, "images_per_second")
-    yield Row(f"Training {case.title}: images", ours, steady(baselines.training, case), ceiling(3 * case.config.gflops))
+    yield Row(
+        f"Training {case.title}{', routed' * case.routed}: images",
+        ours,
+        steady(baselines.training, case),
+        ceiling(3 * case.config.gflops),
+    )
 
 
 def sample_rate(case: Case, scratch: Path, weights: Path, shard: int, steps: int, *flags: object) -> Side:

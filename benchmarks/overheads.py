@@ -24,7 +24,7 @@ from infra.storage.files import Location, locate, remove_tree, write_bytes
 from infra.telemetry import gauges
 from infra.telemetry.metrics import METRICS, MetricsLog, read_metrics
 from infra.telemetry.prometheus import Exporter
-from pipeline.settings.stages import TrainSettings
+from pipeline.settings.training import TrainSettings
 from pipeline.training.meters import Meters
 from pipeline.training.monitor import Monitor, Pace
 

@@ -2,7 +2,8 @@
 
 from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT, DiTConfig
 from dit.models.langdit_config import LangDiTConfig
-from pipeline.settings.stages import SampleSettings, TrainSettings
+from pipeline.settings.sampling import SampleSettings
+from pipeline.settings.training import TrainSettings
 
 Config = DiTConfig | LangDiTConfig
 _FLOAT32_BYTES = 4

@@ -10,7 +10,7 @@ from infra.errors import UserError
 from infra.storage.files import Location
 from pipeline.costs import Config
 from pipeline.settings.recipe import Recipe
-from pipeline.settings.stages import SampleSettings
+from pipeline.settings.sampling import SampleSettings
 
 
 class Variant(NamedTuple):

@@ -74,22 +74,23 @@ def golden_model(authors_weights, tmp_path):
     return load(tmp_path / "golden.pt", heads=4)
 
 
+def _outside_data(variable, content):
+    folder = os.environ.get(variable)
+    if not folder or not Path(folder).is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{variable} names no folder of {content}")
+    return Path(folder)
+
+
 @pytest.fixture(scope="session")
 def photos():
     """Class folders of real ImageNet photographs, which cannot ship with the project."""
-    folder = os.environ.get("DIT_TEST_PHOTOS")
-    if not folder or not Path(folder).is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("DIT_TEST_PHOTOS names no folder of ImageNet classes")
-    return Path(folder)
+    return _outside_data("DIT_TEST_PHOTOS", "ImageNet classes")
 
 
 @pytest.fixture(scope="session")
 def books():
     """JSON Lines of about a million tokens of real prose, which do not ship with the project either."""
-    folder = os.environ.get("DIT_TEST_BOOKS")
-    if not folder or not Path(folder).is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("DIT_TEST_BOOKS names no folder of documents")
-    return Path(folder)
+    return _outside_data("DIT_TEST_BOOKS", "documents")
 
 
 @pytest.fixture(scope="session")

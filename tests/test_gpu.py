@@ -49,6 +49,33 @@ def test_the_tuned_paths_gradients_equal_the_plain_models(zero, ranks):
     launch(partial(check_gradients, zero), ranks)
 
 
+@pytest.mark.parametrize("flags", [[], ["--kernels"], ["--kernels", "--precision=fp8"], ["--precision=fp8"]])
+def test_the_fast_recipe_follows_float32_through_the_end_of_routing_and_a_resume(dit, recipe, latents, flags):
+    model = [
+        f"--model.{name}"
+        for name in ("objective=flow", "swiglu", "rms-norm", "qk-norm", "rotary", "width=96", "dropout=0")
+    ]
+    train = (
+        "train",
+        recipe,
+        *model,
+        "--routing-share=0.5",
+        "--routing-blocks",
+        0,
+        1,
+        "--routing-until=6",
+        "--data",
+        latents,
+    )
+    dit.ok(*train, "--no-compile", "--no-cuda-graphs", out="plain", precision="fp32")
+    for out, steps in (("run", 3), ("run", 20), ("undisturbed", 20)):
+        dit.ok(*train, *flags, out=out, steps=steps)
+    assert losses("run") == pytest.approx(losses("plain"), rel=0.03)
+    assert losses("run") == pytest.approx(losses("undisturbed"), rel=0.005)
+    dit.ok("sample", "run", "samples", *flags, "--guidance-interval", 0.3, 1, count=5, steps=4, guidance=2)
+    assert len(read_shards("samples")) == 5
+
+
 def test_peak_memory_stays_within_the_estimate_that_picks_the_micro_batch():
     def check(rank):
         problem = Problem(random_model(**PAPER_MODELS["B/2"], latent_size=32), global_batch=64, device=CUDA)
@@ -97,10 +124,11 @@ def test_the_sampling_network_equals_float32():
     assert relative_error(tuned(*(tensor.to(CUDA) for tensor in inputs)), expected) < 0.01
 
 
-def test_the_compiled_fp16_vae_equals_float32(tiny_vae):
+@pytest.mark.parametrize("kernels", [False, True])
+def test_the_compiled_fp16_vae_equals_float32(tiny_vae, kernels):
     pixels = torch.from_numpy(np.stack([picture(seed, (64, 64)) for seed in range(4)]))
     plain = VAE(str(tiny_vae), 0.18215, torch.device("cpu"), mixed=False)
-    tuned = VAE(str(tiny_vae), 0.18215, CUDA, mixed=True, tuning=Tuning(compile=True))
+    tuned = VAE(str(tiny_vae), 0.18215, CUDA, mixed=True, tuning=Tuning(True, kernels))
     moments = plain.encode(pixels).result()
     assert relative_error(tuned.encode(pixels).result(), moments) < 0.01
     assert relative_error(tuned.decode(moments[:, 0]).result(), plain.decode(moments[:, 0]).result()) < 0.01

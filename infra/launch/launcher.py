@@ -1,6 +1,7 @@
 """What a running job is given: a way to start its ranks."""
 
 import faulthandler
+import logging
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -50,6 +51,7 @@ class Watch:
             torch.cuda.set_device(rank.device)
         else:
             keep_freed_memory()
+            logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns that there is no GPU
         s3.be_patient()
         gauges.reset()
         serving = self.exporter.serving(first + rank.index) if self.exporter else nullcontext()

@@ -85,14 +85,15 @@ def _child(rank: Rank, work: Path, report: Connection) -> None:
         stop.request()  # so that a late signal raises nothing
     except (Exception, Stopped) as error:
         stop.request()
-        error.add_note(f"On rank {rank.index}:\n{traceback.format_exc()}")
-        report.send((portable(error), None))
+        report.send((portable(error, rank), None))
         threading.Event().wait()  # an exit would break the peers' collectives, and their errors would hide this one
     report.send((None, result))
 
 
-def portable(error: BaseException) -> BaseException:
-    """Some libraries' exceptions do not come out of a pickle."""
+def portable(error: BaseException, rank: Rank | None = None) -> BaseException:
+    """For another process, with a rank's traceback. Some libraries' exceptions do not come out of a pickle."""
+    if rank:
+        error.add_note(f"On rank {rank.index}:\n{traceback.format_exc()}")
     try:
         return pickle.loads(pickle.dumps(error))
     except Exception:

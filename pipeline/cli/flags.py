@@ -10,7 +10,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 import tyro
 from pydantic import BaseModel
 
-from pipeline.settings.base import Model, validate
+from pipeline.settings.base import Model, is_section, validate
 
 POSITIONAL = object()
 """Marks a field, through `Annotated`, as an argument without a flag."""
@@ -28,7 +28,7 @@ def _flags(settings: type[BaseModel]) -> type:
     own_first = sorted(settings.model_fields.items(), key=lambda item: item[0] not in inspect.get_annotations(settings))
     for name, field in own_first:
         name, kind = field.alias or name, _bare(field.annotation)
-        if isinstance(kind, type) and issubclass(kind, BaseModel):
+        if is_section(kind):
             section = _flags(kind)
             fields.append((name, section, dataclasses.field(default_factory=section)))
             continue

@@ -11,9 +11,9 @@ from pipeline.cli.base import Launched
 from pipeline.cli.flags import POSITIONAL
 from pipeline.cli.scores import show_scores
 from pipeline.settings.base import AnyPath
+from pipeline.settings.images import FidSettings
 from pipeline.settings.recipe import resolve
 from pipeline.settings.site import Site
-from pipeline.settings.stages import FidSettings
 from pipeline.settings.text import GenPPLSettings, NllSettings
 
 

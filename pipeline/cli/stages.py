@@ -12,16 +12,10 @@ from pipeline.folders import SAMPLES
 from pipeline.manifests import MANIFEST
 from pipeline.results.scores import RUN
 from pipeline.settings.base import AnyPath, merge
+from pipeline.settings.images import EncodeSettings, FidSettings, ImageSize
 from pipeline.settings.recipe import Recipe, resolve
+from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.site import EMBEDDED_SIZE, EMBEDDED_SOURCE, Site, site_file
-from pipeline.settings.stages import (
-    EncodeSettings,
-    FidSettings,
-    ImageSize,
-    ModelSettings,
-    SampleSettings,
-    TrainSettings,
-)
 from pipeline.settings.text import (
     EMBEDDED_PROSE,
     TEXT_DEFAULTS,
@@ -29,6 +23,7 @@ from pipeline.settings.text import (
     LangDiTSettings,
     TokenizeSettings,
 )
+from pipeline.settings.training import ModelSettings, TrainSettings
 from pipeline.trials import Trial, Variant, to_train
 
 

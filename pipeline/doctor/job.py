@@ -20,7 +20,7 @@ from infra.launch.rank import Rank
 from infra.storage.files import Location, write_json
 from pipeline.doctor.findings import Finding, attempt, cached_weights, can_read, can_write
 from pipeline.settings.recipe import Recipe
-from pipeline.settings.stages import Tuned
+from pipeline.settings.tuned import Tuned
 from pipeline.stages.choices import DTYPES, choose_precision, choose_tuning
 
 _REDUCED_VALUES = {"cuda": 2**26, "cpu": 2**20}

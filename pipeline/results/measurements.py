@@ -9,7 +9,8 @@ from pipeline import costs
 from pipeline.results.paper import paper_values
 from pipeline.results.runs import Run
 from pipeline.results.scores import StoredScore, guidance_interval, sample_folders, scores_in
-from pipeline.settings.stages import SampleSettings, TrainSettings
+from pipeline.settings.sampling import SampleSettings
+from pipeline.settings.training import TrainSettings
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from dit.randomness import RowRandom
 from dit.weights.native import Description
 from pipeline.costs import sample_bytes
 from pipeline.sampling.medium import Export, Maker, Medium
-from pipeline.settings.stages import SampleSettings
+from pipeline.settings.sampling import SampleSettings
 from pipeline.shards import images
 from pipeline.shards.format import Example
 

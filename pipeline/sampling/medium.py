@@ -13,7 +13,7 @@ from dit.weights.native import Description
 from infra.storage.files import Location
 from pipeline.manifests import Kind
 from pipeline.settings import protocols
-from pipeline.settings.stages import SampleSettings
+from pipeline.settings.sampling import SampleSettings
 from pipeline.shards.format import Example, ShardManifest
 
 Export = Callable[[Path, Location, ShardManifest], None]

@@ -14,11 +14,10 @@ from dit.randomness import RowRandom
 from infra.errors import UserError
 from pipeline.costs import sample_bytes
 from pipeline.sampling.medium import Export, Maker, Medium
-from pipeline.settings.stages import SampleSettings
+from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.text import full_name
 from pipeline.shards import texts
-from pipeline.shards.format import Example
-from pipeline.shards.tokens import to_npy
+from pipeline.shards.format import Example, to_npy
 from pipeline.text.tokenizer import load_tokenizer
 
 _TOKENS_AT_ONCE = {"cuda": 32768, "cpu": 2048}

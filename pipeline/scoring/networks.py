@@ -11,7 +11,7 @@ from torch import nn
 from dit.metrics import dinov2, inception
 from infra.errors import UserError
 from infra.storage.files import sha256_of
-from pipeline.settings.stages import FidSettings
+from pipeline.settings.images import FidSettings
 
 STAND_IN = "stand-in"
 

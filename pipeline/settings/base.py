@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeGuard, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -64,6 +64,10 @@ AnyPath = Annotated[Location, PlainValidator(_location), PlainSerializer(str)]
 """On this machine, or under s3://."""
 
 
+def is_section(annotation: Any) -> TypeGuard[type[BaseModel]]:
+    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
+
+
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Later layers win, setting by setting."""
     merged: dict[str, Any] = {}
@@ -96,7 +100,7 @@ def _explain(schema: type[BaseModel], error: Mapping[str, Any]) -> str:
     if error["type"] == "extra_forbidden":
         nearest = _nearest(name, _names(schema))
         return f"there is no setting `{name}`. " + (
-            f"Did you mean `{nearest}`?" if nearest else "docs/settings.md or --help lists them."
+            f"Did you mean `{nearest}`?" if nearest else "docs/reference.md or --help lists them."
         )
     if error["type"] == "invalid_key":
         return f"`{name}` is not a setting's name. Inside braces a comma ends a value, so write 400_000, not 400,000."
@@ -113,7 +117,7 @@ def _names(schema: type[BaseModel], prefix: str = "") -> list[str]:
     names = []
     for name, field in schema.model_fields.items():
         names.append(prefix + name)
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+        if is_section(field.annotation):
             names += _names(field.annotation, f"{prefix}{name}.")
     return names
 

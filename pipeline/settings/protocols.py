@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeline.settings.stages import ProtocolName, SampleSettings
+from pipeline.settings.sampling import ProtocolName, SampleSettings
 
 _SHARED = {
     "sampler": "ddpm",

@@ -8,9 +8,11 @@ from infra.errors import UserError
 from infra.storage.files import Location
 from pipeline.settings import protocols
 from pipeline.settings.base import AnyPath, Settings, merge, read_settings, validate
+from pipeline.settings.images import EncodeSettings, FidSettings
+from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.site import Site
-from pipeline.settings.stages import EncodeSettings, FidSettings, ModelSettings, SampleSettings, TrainSettings
 from pipeline.settings.text import TEXT_DEFAULTS, GenPPLSettings, LangDiTSettings, TokenizeSettings, expand_preset
+from pipeline.settings.training import ModelSettings, TrainSettings
 
 PACKAGED = {file.stem: file for file in sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml"))}
 _LATER = ("source", "reference", "sample", "fid", "genppl")

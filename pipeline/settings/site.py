@@ -11,8 +11,10 @@ from infra.launch.placement import LauncherName
 from infra.launch.slurm.queue import seconds
 from infra.storage.files import Location
 from pipeline.settings.base import AnyPath, LocalPath, Settings, read_settings
-from pipeline.settings.stages import EncodeSettings, FidSettings, SampleSettings, Split, TrainSettings
+from pipeline.settings.images import EncodeSettings, FidSettings, Split
+from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.text import EMBEDDED_PROSE, GenPPLSettings, TokenizeSettings
+from pipeline.settings.training import TrainSettings
 
 EMBEDDED_SOURCE = Path("embedded:fashion-mnist")
 EMBEDDED_SIZE = 32
@@ -27,7 +29,9 @@ class SlurmSettings(Settings, coerce_numbers_to_str=True):
     partition: str | None = None
     """Default: the cluster's."""
     account: str | None = None
+    """As sbatch's --account."""
     qos: str | None = None
+    """As sbatch's --qos."""
     time_limit: str | None = None
     """As sbatch's --time. A job that needs longer is requeued. Default: a day, or the partition's limit if lower."""
     options: dict[Annotated[str, Field(pattern=r"^(--)?[a-z][a-z_-]*$")], StrictBool | str] = {}  # noqa: RUF012
@@ -51,8 +55,9 @@ class SlurmSettings(Settings, coerce_numbers_to_str=True):
 
 class PrometheusSettings(Settings):
     enabled: bool = True
+    """Every rank serves its metrics."""
     targets: LocalPath = Field(default_factory=lambda: cache_folder() / "targets")
-    """The folder in which jobs announce themselves."""
+    """The folder in which jobs announce themselves. Default: ~/.cache/dit-suite/targets."""
     address: str = "127.0.0.1"
     """What ranks listen on. A Prometheus on another machine needs 0.0.0.0."""
 
@@ -73,9 +78,11 @@ class Site(Settings):
     inception_weights: LocalPath | None = None
     """The 2015 Inception's file, for machines that cannot download it."""
     launcher: LauncherName = "local"
+    """Where the work runs."""
     nodes: PositiveInt | None = None
+    """Machines for a job, under Slurm or Ray. Default: one."""
     ranks_per_node: PositiveInt | None = None
-    """Processes on one machine."""
+    """Processes on each. Default: one for each GPU, or one."""
     cpus_per_rank: PositiveInt | None = None
     """Under Slurm and Ray. Default: a GPU's share of its node, up to 8."""
     stall_minutes: PositiveFloat = 30

@@ -1,5 +1,6 @@
 """What a folder of shards looks like on disk."""
 
+import io
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
@@ -93,3 +94,8 @@ def read_in_order(folder: Location, manifest: ShardManifest) -> Iterator[dict]:
     for shard in manifest.shards:
         with (folder / shard.name).open("rb") as stream:
             yield from group_by_keys(tar_file_expander([{"url": shard.name, "stream": stream}]))
+
+
+def to_npy(array: np.ndarray) -> bytes:
+    np.save(buffer := io.BytesIO(), array)
+    return buffer.getvalue()

@@ -3,19 +3,16 @@
 The views are the image and its mirror image; the moments are the posterior's mean and std, already scaled.
 """
 
-import io
-
 import numpy as np
 
+from pipeline.shards.format import to_npy
 from pipeline.shards.reader import ShardReader
 
 VIEWS, MOMENTS = 2, 2
 
 
 def to_payload(moments: np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, np.ascontiguousarray(moments, dtype="<f2"))
-    return buffer.getvalue()
+    return to_npy(np.ascontiguousarray(moments, dtype="<f2"))
 
 
 def read_moments(reader: ShardReader, examples: np.ndarray, latent_shape: tuple[int, int, int]) -> np.ndarray:

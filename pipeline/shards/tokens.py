@@ -4,23 +4,16 @@ The index has a row for each block of 4,096 tokens, so that a crop is read and c
 block's label is the number of documents that begin in it.
 """
 
-import io
 from typing import Literal
 
 import numpy as np
 
 from infra.storage.files import Location
-from pipeline.shards.format import Example, ShardManifest
+from pipeline.shards.format import Example, ShardManifest, to_npy
 from pipeline.shards.reader import ShardReader
 
 BLOCK_TOKENS = 4096
 Packing = Literal["crops", "wrapped"]
-
-
-def to_npy(tokens: np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, tokens)
-    return buffer.getvalue()
 
 
 def to_example(key: str, tokens: np.ndarray, document_starts: np.ndarray) -> Example:

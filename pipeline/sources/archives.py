@@ -14,7 +14,7 @@ from infra.errors import UserError
 from infra.storage.files import Location
 from infra.storage.ranges import RangeReader
 from infra.telemetry.terminal import say
-from pipeline.settings.stages import Split
+from pipeline.settings.images import Split
 from pipeline.sources import imagenet, splits
 from pipeline.sources.listing import IMAGE_SUFFIXES, is_visible
 from pipeline.sources.members import Member, read_member, tar_members, zip_members

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from infra.errors import UserError
 from infra.storage.files import Location, subfolders_and_files
 from infra.telemetry.terminal import say
+from pipeline.settings.images import Split
 from pipeline.settings.site import SPLITS
-from pipeline.settings.stages import Split
 
 KAGGLE = "ILSVRC/Data/CLS-LOC"
 

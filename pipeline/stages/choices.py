@@ -6,7 +6,7 @@ from dit.kernels import fp8
 from dit.kernels.tuning import Tuning
 from infra.devices import Hardware
 from infra.errors import UserError
-from pipeline.settings.stages import Precision, Tuned
+from pipeline.settings.tuned import Precision, Tuned
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 """Of the working weights and the activations."""

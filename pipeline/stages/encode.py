@@ -22,8 +22,8 @@ from infra.telemetry.terminal import say
 from pipeline.costs import latent_bytes
 from pipeline.folders import Output
 from pipeline.manifests import fingerprint
+from pipeline.settings.images import EncodeSettings
 from pipeline.settings.site import compiled_folder
-from pipeline.settings.stages import EncodeSettings
 from pipeline.shards import latents
 from pipeline.shards.format import Example, shard_name
 from pipeline.shards.pieces import Guard, Pieces, count_receipts

@@ -26,8 +26,9 @@ from pipeline.sampling.images import Images, fetch_decoder
 from pipeline.sampling.medium import Medium
 from pipeline.sampling.text import Text
 from pipeline.sampling.weights import Weights, identify, prepare_for_sampling
+from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.site import compiled_folder
-from pipeline.settings.stages import Precision, SampleSettings
+from pipeline.settings.tuned import Precision
 from pipeline.shards.format import Example
 from pipeline.shards.images import NPZ
 from pipeline.shards.pieces import Guard, Pieces, count_receipts

@@ -24,7 +24,7 @@ from pipeline.manifests import MANIFEST, FileRecord, Manifest, verify
 from pipeline.results.state import attempt
 from pipeline.sampling.weights import identify
 from pipeline.settings.recipe import Recipe
-from pipeline.settings.stages import TrainSettings
+from pipeline.settings.training import TrainSettings
 from pipeline.stages.choices import DTYPES, check_precision, choose_precision, choose_tuning
 from pipeline.training import checkpoints
 from pipeline.training.images import Images

@@ -27,10 +27,13 @@ class SweepFile(RecipeFile):
     runs: list[AnyPath] = []  # noqa: RUF012
     """Existing runs or sweeps, to evaluate without training."""
     out: AnyPath | None = None
+    """Gets a folder for each trial. Default: the file's name in the site's runs folder."""
     data: AnyPath | None = None
+    """Where the shards are or go. Default: in `out`, or for the site's own data set in its data folder."""
     nodes: PositiveInt | None = None
-    """For each trial."""
+    """Machines for each trial."""
     ranks_per_node: PositiveInt | None = None
+    """Processes on each."""
 
     @field_validator("runs", mode="before")
     @classmethod

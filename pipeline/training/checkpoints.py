@@ -21,7 +21,7 @@ from infra.launch.rank import Rank
 from infra.storage.files import Location, atomic, remove_tree
 from infra.storage.lease import Lease
 from pipeline.manifests import MANIFEST, FileRecord, Manifest, verify
-from pipeline.settings.stages import TrainSettings
+from pipeline.settings.training import TrainSettings
 
 _SNAPSHOT_FILE = "ema.safetensors"
 _WEIGHT_KINDS: dict[str, Literal["ema", "raw"]] = {"ema": "ema", "raw": "raw"}

@@ -19,7 +19,7 @@ from infra.launch.rank import Rank
 from infra.storage.files import Location
 from pipeline.manifests import fingerprint
 from pipeline.settings.recipe import Recipe
-from pipeline.settings.stages import TrainSettings
+from pipeline.settings.training import TrainSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.reader import ShardReader
 from pipeline.training.batches import LatentBatch, Order, latent_batches

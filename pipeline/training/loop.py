@@ -32,7 +32,7 @@ from infra.telemetry.wandb import Mirror
 from pipeline.costs import checkpoint_bytes, step_gflops
 from pipeline.results.scores import ScoreGauges
 from pipeline.settings.site import compiled_folder
-from pipeline.settings.stages import TrainSettings
+from pipeline.settings.training import TrainSettings
 from pipeline.training import checkpoints
 from pipeline.training.initial import Initial
 from pipeline.training.meters import Meters

@@ -14,7 +14,7 @@ from infra.errors import Fault
 from infra.telemetry import gauges
 from infra.telemetry.metrics import MetricsLog
 from infra.telemetry.terminal import duration, say
-from pipeline.settings.stages import TrainSettings
+from pipeline.settings.training import TrainSettings
 from pipeline.training.meters import Meters
 
 MAX_SKIPS_IN_A_ROW = 10

@@ -13,7 +13,7 @@ from dit.weights.native import Description
 from infra.engine.optimizer import Apart
 from infra.launch.rank import Rank
 from infra.storage.files import Location
-from pipeline.settings.stages import TrainSettings
+from pipeline.settings.training import TrainSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.reader import ShardReader
 

@@ -23,8 +23,8 @@ from infra.errors import UserError
 from infra.launch.rank import Rank
 from infra.storage.files import Location
 from pipeline.settings.recipe import Recipe
-from pipeline.settings.stages import TrainSettings
 from pipeline.settings.text import LangDiTSettings, check_tokenizer
+from pipeline.settings.training import TrainSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.tokens import Sequences
 from pipeline.training.batches import Order, on_device_ahead

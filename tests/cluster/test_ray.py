@@ -43,6 +43,18 @@ def test_the_third_command_runs_the_scaling_study(dit, source, tiny_vae, tmp_pat
     assert not Path("runs/slurm").exists()
 
 
+def test_the_doctor_and_odd_paths_under_ray(site, command, source, tiny_vae, latents):
+    Path("l'été $(x)").symlink_to(source)
+    site(launcher="ray", ranks_per_node=2, runs="my runs é/")
+    doctor, encode = (
+        command("doctor"),
+        command("encode", "l'été $(x)/", "it's out/", size=32, vae=tiny_vae, shard_size=12, ranks_per_node=1),
+    )
+    assert "2 ranks agree" in doctor.communicate()[0]
+    assert (doctor.returncode, encode.wait()) == (0, 0)
+    assert read_json("it's out/manifest.json") == read_json(latents / "manifest.json")
+
+
 def test_a_lost_worker_and_a_stopped_job_both_resume_exactly(command, recipe, latents, checkout, on_two_ranks):
     flags = {"data": latents, "out": Path("run").absolute(), "steps": 600, "checkpoint_every": 600, "ranks_per_node": 2}
     job = uuid.uuid4().hex

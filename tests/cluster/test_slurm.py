@@ -62,6 +62,16 @@ def test_a_recipe_is_a_chain_that_outlives_its_command(site, command, dit, recip
     assert dit.json("run", recipe, **flags) == read_json(*out.glob("samples/step-00000020/scores/*.json"))
 
 
+def test_the_doctor_examines_every_node_and_a_missing_weight_stops_a_submission(site, dit, source):
+    site(launcher="slurm", nodes=2, ranks_per_node=1, imagenet=str(source), runs="my runs é", scratch="node")
+    found = dit.ok("doctor", "quickstart").out
+    assert "2 ranks agree" in found
+    assert [found.count(words) for words in ("shared and writable", "dinov2-small", "FAILED")] == [2, 3, 0]
+    error = dit.refuses("encode", size=32, vae="nobody/nothing")
+    assert "dit fetch" in error
+    assert not submitted(error)
+
+
 def test_the_short_scripts_equal_local_commands(site, dit, source, tiny_vae, latents, trained):
     site(ranks_per_node=1)
 

@@ -74,13 +74,8 @@ def test_weights_trained_in_diffusers_are_refused():
 def test_a_hub_name_is_found_in_the_cache_and_a_mistyped_path_is_not_sent_there(dit, exported, trained, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").absolute()))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    langflow = {
-        name.removeprefix("weights."): x
-        for name, x in load_file(FIXTURES / "langflow_tiny.safetensors").items()
-        if name.startswith("weights.")
-    }
     Path("flow").mkdir()
-    save_file(langflow, "flow/model.safetensors")
+    shutil.copy(FIXTURES / "langflow_tiny.safetensors", "flow/model.safetensors")
     Path("flow/config.json").write_text("{}")
     for name, folder in (("dit", exported), ("flow", "flow")):
         shutil.copytree(folder, f"hub/models--someone--{name}/snapshots/{'0' * 40}")

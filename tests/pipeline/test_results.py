@@ -17,7 +17,7 @@ from pipeline.results.figures import figures
 from pipeline.results.measurements import History
 from pipeline.results.runs import find_runs, record_sweep
 from pipeline.settings.base import merge
-from pipeline.settings.stages import TrainSettings
+from pipeline.settings.training import TrainSettings
 from tests.support import FIXTURES, read_json
 
 STORED = read_json(*FIXTURES.glob("format-1/samples/*/scores/*"))

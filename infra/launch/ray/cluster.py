@@ -7,7 +7,6 @@ import socket
 import tempfile
 import threading
 import time
-import traceback
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -137,7 +136,7 @@ class _Ray(Launcher):
                 time.sleep(_POLL_SECONDS)
         failures = ray.get(board.failures.remote())
         if lost := fitting.exception():
-            failures.append(Fault(f"A Ray worker was lost or had hung. {str(lost).strip().splitlines()[-1]}"))
+            failures.append(_lost_worker(lost))
         if failures:
             raise next(filter(is_users_mistake, failures), failures[0])
 
@@ -209,8 +208,7 @@ def _attempt(work: Work, rank: Rank) -> tuple[BaseException | None, Any]:
     try:
         return None, work(rank)
     except (Exception, Stopped) as error:
-        error.add_note(f"On rank {rank.index}:\n{traceback.format_exc()}")
-        return portable(error), None
+        return portable(error, rank), None
 
 
 def as_task(resources: dict[str, int]) -> Any:
@@ -232,7 +230,11 @@ def _as_tasks(work: Work, ranks: list[Rank], resources: dict[str, int]) -> list:
                     raise failure
         return [result for _, result in ray.get(tasks)]
     except ray.exceptions.RayError as error:
-        raise Fault(f"A Ray worker was lost or had hung. {str(error).strip().splitlines()[-1]}") from None
+        raise _lost_worker(error) from None
     finally:
         for unfinished in pending:
             ray.cancel(unfinished, force=True)
+
+
+def _lost_worker(error: BaseException) -> Fault:
+    return Fault(f"A Ray worker was lost or had hung. {str(error).strip().splitlines()[-1]}")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from infra.launch.ray import ADDRESS_FILE
+from infra.launch.ray import ADDRESS_FILE, JOB_CONFIG
 from infra.storage.files import read_json, write_json
 from infra.telemetry.terminal import say
 
@@ -81,7 +81,7 @@ def _stop_jobs(head: psutil.Process) -> None:
     drivers = []
     for process in head.children(recursive=True):
         with suppress(psutil.Error):
-            if json.loads(process.environ().get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")):
+            if json.loads(process.environ().get(JOB_CONFIG, "{}")):
                 process.terminate()
                 drivers.append(process)
     if drivers:

@@ -1,0 +1,47 @@
+"""The settings of the stages that only images have."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from dit.models.config import (
+    PIXELS_PER_LATENT,
+)
+from dit.weights.native import DEFAULT_VAE
+from pipeline.settings.base import AnyPath, LocalPath, Settings
+from pipeline.settings.tuned import Tuned
+
+ImageSize = Annotated[int, Field(gt=0, le=2048, multiple_of=PIXELS_PER_LATENT)]
+Split = Literal["train", "validation", "test"]
+
+
+class EncodeSettings(Tuned):
+    size: ImageSize = 256
+    """Side of the square crop, in pixels."""
+    split: Split = "train"
+    """Which to take, of a source that holds several."""
+    labels: AnyPath | None = None
+    """For ImageNet's flat validation set: the devkit, or Kaggle's CSV. Default: one that lies beside or above it."""
+    vae: str = DEFAULT_VAE
+    """The VAE: a Hugging Face name or a folder."""
+    precision: Literal["mixed", "fp32"] = "mixed"
+    """Mixed is fp16 on a GPU, and bf16 convolutions on a CPU that has them."""
+    shard_size: PositiveInt = 2048
+    """Images in a shard."""
+    skip_unreadable: bool = False
+    """Leave out images that cannot be decoded, and list them in the manifest."""
+    batch: PositiveInt | None = None
+    """Views in one call of the VAE. Default: by device and size."""
+
+
+class FidSettings(Settings):
+    features: Literal["inception", "dinov2", "dinov2-small"] = "inception"
+    """The network whose features are compared. Only the 2015 Inception gives FID."""
+    weights: LocalPath | None = None
+    """That network's weights, in place of a download: Inception's file, or DINOv2's folder."""
+    size: Annotated[int, Field(gt=0, le=2048)] | None = None
+    """Crop a folder of samples to this size. Default: they must be squares of one size."""
+    reference_count: Annotated[int, Field(ge=2)] | None = None
+    """Use only this many of the reference's images. Default: all."""
+    batch: PositiveInt | None = None
+    """Images in one call of the network. Default: by device."""
