@@ -31,7 +31,6 @@ from tests.support import (
     read_shards,
     relative_error,
     write_class_folders,
-    write_sweep,
 )
 
 TRAIN = {
@@ -123,15 +122,27 @@ def test_the_ladder_climbs_from_the_papers_recipe_to_the_fast_one():
     assert sweep.members[-1].training_gflops < 0.8 * sweep.members[-2].training_gflops
 
 
-def test_the_report_plots_both_objectives_against_gpu_hours(dit, recipe, latents):
-    trials, train = {"model.objective": ["ddpm", "flow"]}, {"steps": 4, "score_every": 2}
-    dit.ok("sweep", write_sweep(recipe, latents, trials=trials, train=train), out="out")
+def test_the_report_plots_both_objectives_against_gpu_hours(dit, trained, fast_run, source):
+    for name, run in (("ddpm", trained), ("flow", fast_run)):
+        shutil.copytree(run, f"out/{name}/run")
+        for step in (10, 20):
+            dit.ok(
+                "sample",
+                f"out/{name}/run",
+                samples := f"out/{name}/samples/step-{step:08d}",
+                step=step,
+                count=2,
+                steps=2,
+            )
+            dit.ok("fid", samples, source, features="dinov2-small", reference_count=2)
+    dit.ok("report", "out")
     page, rows = (
         Path("out/report.html").read_text(),
         list(csv.DictReader(Path("out/report.csv").read_text("utf-8-sig").splitlines())),
     )
     assert "GPU-hours" in page
     assert "2 DDPM or Euler steps" in page
+    assert len(rows) == 4
     for row in rows:
         seconds = sum(
             8 / logged["images_per_second"] for logged in metrics(f"out/{row['run']}/run")[: int(row["step"])]
