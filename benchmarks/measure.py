@@ -26,7 +26,7 @@ class Measured(NamedTuple):
     seconds: float
     """Of the call, which includes what it imports beyond PyTorch."""
     peak_bytes: int
-    """On the GPU, or else of the process."""
+    """Reserved on the GPU, as graphs hold memory that counts as free; or else of the process."""
 
 
 class Side(NamedTuple):
@@ -65,7 +65,7 @@ def _measure(function: Callable[..., Any], *arguments: Any) -> Measured:
     start, result = time.perf_counter(), function(*arguments)
     # Not getrusage, whose peak is inherited from the parent.
     (kilobytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
-    peak = torch.cuda.max_memory_allocated() if ON_GPU else 1024 * int(kilobytes)
+    peak = torch.cuda.max_memory_reserved() if ON_GPU else 1024 * int(kilobytes)
     return Measured(result, time.perf_counter() - start, peak)
 
 

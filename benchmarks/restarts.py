@@ -39,7 +39,9 @@ def start_up(case: Case, scratch: Path) -> Iterator[Row]:
 
 def save_and_load(case: Case, scratch: Path) -> Iterator[Row]:
     """Between host memory and a local disk. Only ours takes and checks checksums."""
-    ours, baseline = (isolated(_rates, case, scratch / name, name == "ours") for name in ("ours", "torch"))
+    ours, baseline = (
+        isolated(_rates, case, scratch / name, name == "ours", CUDA_VISIBLE_DEVICES="") for name in ("ours", "torch")
+    )
     for number, title in enumerate(("Saving", "Loading")):
         sides = [Side(side.result[number], side.peak_bytes) for side in (ours, baseline)]
         yield Row(f"{title} a checkpoint of {case.model}: GB", sides[0], sides[1])

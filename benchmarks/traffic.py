@@ -1,10 +1,12 @@
 """What a training step sends between ranks, and what ZeRO copies within one."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -40,12 +42,14 @@ class Traffic(TorchDispatchMode):
 
 
 def collectives(case: Case, scratch: Path) -> Iterator[tuple[str, str]]:
-    yield from run_ranks(partial(_of_a_step, case), [Rank(i, 2, i, 2) for i in range(2)])[0]
+    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo"):
+        lines = run_ranks(partial(_of_a_step, case), [Rank(i, 2, i, 2) for i in range(2)])[0]
+    yield from lines
 
 
 def _of_a_step(case: Case, rank: Rank) -> list[tuple[str, str]]:
     x, label, lines = torch.zeros(1, *case.config.latent_shape), torch.zeros(1, dtype=torch.int64), []
-    batch = (x.to(rank.device), label.to(rank.device), label.to(rank.device))
+    batch = (x, label, label)
     with rank.gang():
         for zero in (1, 2, 3):
             execution, model = Execution(zero, torch.bfloat16, 1, 1), DiT(case.config)

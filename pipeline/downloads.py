@@ -1,11 +1,11 @@
 """The pretrained weights that a recipe needs, from its first stage to its last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from dit.models.vae import vae_folder
 from pipeline.sampling.images import fetch_decoder
-from pipeline.sampling.weights import fetched
+from pipeline.sampling.weights import find_weights
 from pipeline.scoring.networks import Network
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.text import full_name
@@ -13,8 +13,12 @@ from pipeline.stages.genppl import fetch_scorer
 from pipeline.text.tokenizer import load_tokenizer
 
 
-def downloads(recipe: Recipe) -> dict[str, Callable[[], object]]:
+def downloads(recipes: Iterable[Recipe]) -> dict[str, Callable[[], object]]:
     """By what each is, a call that fetches it unless it is cached."""
+    return {title: call for recipe in recipes for title, call in _of(recipe).items()}
+
+
+def _of(recipe: Recipe) -> dict[str, Callable[[], object]]:
     decoder, found = recipe.sample.decoder, dict[str, Callable[[], object]]()
     if recipe.is_text:
         for name in filter(None, (recipe.tokenize.tokenizer, decoder and full_name(decoder))):
@@ -26,5 +30,5 @@ def downloads(recipe: Recipe) -> dict[str, Callable[[], object]]:
             found[f"decoder {decoder}"] = partial(fetch_decoder, decoder)
         found[f"features {recipe.fid.weights or recipe.fid.features}"] = partial(Network.fetch, recipe.fid)
     if recipe.train.init_from:
-        found[f"initial weights {recipe.train.init_from}"] = partial(fetched, recipe.train.init_from)
+        found[f"initial weights {recipe.train.init_from}"] = partial(find_weights, recipe.train.init_from)
     return found

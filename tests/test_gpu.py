@@ -79,13 +79,14 @@ def test_the_fast_recipe_follows_float32_through_the_end_of_routing_and_a_resume
 def test_peak_memory_stays_within_the_estimate_that_picks_the_micro_batch():
     def check(rank):
         problem = Problem(random_model(**PAPER_MODELS["B/2"], latent_size=32), global_batch=64, device=CUDA)
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = torch.cuda.memory_reserved()
         with rank.gang():
             tuning = {"zero": 2, "micro_batch": 32, "compile": True, "cuda_graphs": True}
             problem.engine(rank, AdamW(), dtype=torch.bfloat16, **tuning).step(problem.micro_batches(0), 1e-3)
         state = state_bytes(len(joined(problem.model.state_dict())), 1, 2, torch.bfloat16)
-        assert torch.cuda.max_memory_allocated() - before < state + 32 * 2 * problem.model.config.activations
+        assert torch.cuda.max_memory_reserved() - before < state + 32 * 2 * problem.model.config.activations
 
     launch(check, 1)
 

@@ -27,7 +27,7 @@ def fetch_weights() -> Path:
         except (OSError, RuntimeError) as error:
             raise WeightsError(
                 f"Could not fetch the Inception weights from {URL} ({error}). "
-                "Download that file elsewhere and give it as --weights, or score with --features dinov2."
+                "Download it elsewhere and name it as `inception_weights` in the site file, or use DINOv2's features."
             ) from error
     return file
 

@@ -92,6 +92,7 @@ class VAE:
 
         def result() -> Tensor:
             if copied:
+                torch.cuda.set_device(self.device)  # a new thread starts on GPU 0, and would make a context there
                 copied.synchronize()
             values = output.float()
             if (broken := ~values.isfinite().flatten(1).all(dim=1)).any():

@@ -25,7 +25,10 @@ def locate(text: str) -> Location:
         return S3Path.parse(text)
     if "://" in text or text.lower().startswith("s3:"):
         raise ValueError("it must be a path or start with s3://")
-    return Path(text).expanduser()
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise ValueError("there is no such user's home folder") from None
 
 
 @contextmanager

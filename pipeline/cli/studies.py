@@ -8,6 +8,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat
 
+from dit.weights.native import Description
 from infra.errors import UserError
 from infra.launch.jobs import Job, every
 from infra.launch.placement import Placement
@@ -49,6 +50,7 @@ class Run(Recipe, Launched):
         from pipeline.stages.chains import Chains, check_references, prepare
         from pipeline.stages.choices import check_precision, choose_tuning
         from pipeline.stages.train import plan_execution
+        from pipeline.training.initial import Initial
         from pipeline.trials import Variant, to_train
 
         # What a late stage would refuse is refused now, not after weeks of training.
@@ -61,6 +63,8 @@ class Run(Recipe, Launched):
         (train,) = Chains(site, source, _report_by_jobs(out, placement)).of(trial)
         check_references([trial], [train], thorough=not self.dry_run and not train.progress())
 
+        if recipe.train.init_from and not train.progress():
+            Initial.of(recipe.train.init_from, Description(model=config, kind="ema"))
         if self.dry_run:
             show_plan(encode, machines)
             if (data / MANIFEST).is_file():

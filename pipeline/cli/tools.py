@@ -14,7 +14,7 @@ from infra.telemetry.terminal import say, table
 from pipeline.cli.base import Command, Launched, launch
 from pipeline.cli.flags import POSITIONAL
 from pipeline.settings.base import AnyPath
-from pipeline.settings.recipe import Recipe, resolve
+from pipeline.settings.recipe import Recipe
 from pipeline.settings.site import Site, site_file
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Fetch(Recipe, Command):
         from pipeline.sweeps.sweep import recipes_in
 
         recipes, failures = recipes_in(self.recipe, site, self.given(Recipe)), []
-        for title, fetch in {title: call for each in recipes for title, call in downloads(each).items()}.items():
+        for title, fetch in downloads(recipes).items():
             try:
                 say(title if self.dry_run else f"Fetching the {title}.")
                 if not self.dry_run:
@@ -81,14 +81,14 @@ class Fetch(Recipe, Command):
             raise UserError("\n".join(failures))
 
 
-class Doctor(Launched):
+class Doctor(Recipe, Launched):
     """Check storage, weights and the scheduler, and then the devices and a collective in a short job.
 
     Example: dit doctor dit-xl2-256 --launcher slurm --nodes 2
     """
 
     recipe: Annotated[str | None, POSITIONAL] = None
-    """Its weights must be cached on every node. Without one, those that dit-xl2-256 lacks are only noted."""
+    """A recipe or sweep, whose weights every node must have. Without one, dit-xl2-256's are only noted."""
 
     def run(self, site: Site) -> None:
         if self.detach:
@@ -100,11 +100,12 @@ class Doctor(Launched):
 
     def _findings(self, site: Site) -> Iterator["Finding"]:
         from infra.launch.execute import foresee
-        from pipeline.doctor.findings import Finding, attempt, cached_weights, can_read, can_write
+        from pipeline.doctor.findings import Finding, attempt, cached_weights, can_read, can_write, training_split
         from pipeline.doctor.job import Examine
+        from pipeline.sweeps.sweep import recipes_in
 
         token, name, fix = uuid.uuid4().hex[:8], self.recipe or _USUAL_RECIPE, f"Correct it in {site_file()}."
-        recipe, placement = resolve(site, name, {}), self.placement(site)
+        recipes, placement = recipes_in(name, site, self.given(Recipe)), self.placement(site)
         placement = replace(placement, fruitless_restarts=0, stall_seconds=_LONGEST_SILENCE_SECONDS)
         yield (
             Finding("ok", "site file", str(site_file()))
@@ -114,10 +115,12 @@ class Doctor(Launched):
         inputs = {"imagenet": site.imagenet, "openwebtext": site.openwebtext}
         inputs |= {f"references.{size}": file for size, file in site.references.items()}
         read = {place: attempt(key, partial(can_read, place), fix) for key, place in inputs.items() if place}
+        if site.imagenet and read[site.imagenet].verdict == "ok":
+            yield attempt("imagenet", partial(training_split, site.imagenet), fix)
         data, runs = (attempt(key, partial(can_write, getattr(site, key), token), fix) for key in ("data", "runs"))
         weights = [
             each if self.recipe or each.verdict == "ok" else each._replace(verdict="note")
-            for each in cached_weights(recipe, name)
+            for each in cached_weights(recipes, name)
         ]
         scheduler = attempt(f"launcher {placement.launcher}", lambda: f"ranks in a job: {foresee(placement).ranks}")
         yield from (*read.values(), data, runs, *weights, scheduler)
@@ -129,7 +132,7 @@ class Doctor(Launched):
             label="check",
             inputs=tuple(place for place, found in read.items() if found.verdict == "ok" and is_elsewhere),
             scratch=site.scratch,
-            recipe=(recipe, name)
+            recipes=(recipes, name)
             if self.recipe and is_elsewhere and all(each.verdict == "ok" for each in weights)
             else None,
         )

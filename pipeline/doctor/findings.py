@@ -8,6 +8,7 @@ from infra.errors import UserError, explain
 from infra.storage.files import Location, free_bytes, write_bytes
 from pipeline.downloads import downloads
 from pipeline.settings.recipe import Recipe
+from pipeline.sources.splits import PACKS, Chooser
 
 
 class Finding(NamedTuple):
@@ -41,8 +42,15 @@ def can_read(place: Location) -> str:
     return f"{place} is there"
 
 
-def cached_weights(recipe: Recipe, name: str) -> Iterator[Finding]:
-    for title, fetch in downloads(recipe).items():
+def training_split(images: Location) -> str:
+    """Without listing it, which `dit encode --dry-run` does."""
+    if (split := Chooser(None, images).narrow(images)).is_file() and not split.name.lower().endswith(PACKS):
+        raise UserError(f"{split} is neither a folder, an archive nor a Parquet file.")
+    return f"the training images will be read from {split}"
+
+
+def cached_weights(recipes: list[Recipe], name: str) -> Iterator[Finding]:
+    for title, fetch in downloads(recipes).items():
         with offline():
             finding = attempt(title, fetch)
         missing = f"is not here. Run `dit fetch {name}` on a machine with internet and the same home folder."

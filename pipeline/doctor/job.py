@@ -34,7 +34,8 @@ class Examine(Job):
     stage, is_gang, owns_folder = "doctor", True, False
     inputs: tuple[Location, ...]
     scratch: Path | None
-    recipe: tuple[Recipe, str] | None
+    recipes: tuple[list[Recipe], str] | None
+    """Whose weights each node must have, and their name."""
 
     def leave_mark(self) -> None:
         write_json(self.out / _SEEN, [])
@@ -75,7 +76,7 @@ class Examine(Job):
         yield attempt(
             "compiler", lambda: "ready" if choose_tuning(Tuned(), Hardware.here(), 0).compile else "not needed"
         )
-        yield from cached_weights(*self.recipe) if self.recipe else ()
+        yield from cached_weights(*self.recipes) if self.recipes else ()
 
 
 def _scratch(folder: Path, rank: Rank) -> str:

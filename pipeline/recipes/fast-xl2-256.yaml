@@ -1,5 +1,5 @@
 # DiT-XL/2 on ImageNet at 256 px with flow matching, a newer block and token routing, for 80 epochs.
-# docs/recipes.md says where each setting is from.
+# docs/fast-recipe.md says where each setting is from.
 encode:
   size: 256
 

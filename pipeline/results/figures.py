@@ -49,7 +49,7 @@ def figures(histories: Sequence[History]) -> Iterator[Figure]:
         yield _figure(curves, "step")
         if len(histories) > 1:
             yield _figure(curves, "training_gflops")
-            yield _figure(curves, "gpu_hours")
+        yield _figure(curves, "gpu_hours")
     if across := _comparable(measurements, "gflops", free="run"):
         yield _figure(across, "parameters")
         yield from (_figure(across, "gflops", metric) for metric in across[0].score.values)
@@ -115,6 +115,10 @@ def _comparable(measurements: Sequence[Measurement], axis: str, free: str) -> li
     groups: dict[str, list[Measurement]] = defaultdict(list)
     for measurement in measurements:
         held = measurement.conditions | {"step": measurement.score.step, free: None}
+        if free == "run" and measurement.run.settings:  # equally many images seen
+            held["step"] = measurement.score.step * measurement.run.settings["train"]["global_batch"]
+        if held["guidance"] == 1:  # how it would have been guided makes no difference
+            held |= {"guided_channels": None, "guidance_interval": None}
         if held["sampler"] in [own[0] for own in SAMPLERS.values()]:  # each objective has a sampler of its own
             held["sampler"] = None
         groups[repr(held)].append(measurement)

@@ -13,6 +13,8 @@ from dit.objectives.generate_latents import generate_latents
 from dit.objectives.guidance import Guidance
 from dit.randomness import RowRandom
 from dit.weights.native import Description
+from infra.background import ahead
+from infra.devices import cpu_cores
 from pipeline.costs import sample_bytes
 from pipeline.sampling.medium import Export, Maker, Medium
 from pipeline.settings.sampling import SampleSettings
@@ -20,6 +22,7 @@ from pipeline.shards import images
 from pipeline.shards.format import Example
 
 _DECODERS = {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"}
+_PNG_THREADS = 6
 _TOKENS_AT_ONCE = {"cuda": 16384, "cpu": 2048}
 
 
@@ -78,8 +81,9 @@ class Images(Medium):
 
 
 def _examples(rows: Tensor, labels: Tensor, decoded: Pending) -> Iterator[Example]:
-    for index, label, pixels in zip(rows.tolist(), labels.tolist(), decoded.result().numpy(), strict=True):
-        yield Example(f"{index:06d}", label, images.to_payload(pixels))
+    payloads = ahead(images.to_payload, decoded.result().numpy(), threads=min(cpu_cores(), _PNG_THREADS), depth=16)
+    for index, label, payload in zip(rows.tolist(), labels.tolist(), payloads, strict=True):
+        yield Example(f"{index:06d}", label, payload)
 
 
 def choose_labels(settings: SampleSettings, description: Description, indices: Tensor) -> Tensor:

@@ -51,6 +51,11 @@ def fetched(model: Location) -> Location:
     return local_weights(model) if isinstance(model, Path) else model
 
 
+def find_weights(model: Location) -> None:
+    """Fetch them, and refuse a place that has none, without reading them."""
+    native.weights_file(fetched(model), None, ema=True)
+
+
 def identify(model: Location, step: int | None, ema: bool, heads: int | None = None) -> Weights:
     """A run's weights are not read here: their manifest has the hash."""
     file, sha256 = native.weights_file(model, step, ema)

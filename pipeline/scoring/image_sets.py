@@ -17,11 +17,13 @@ from infra.errors import UserError
 from infra.storage.files import Location
 from pipeline.folders import SETTINGS
 from pipeline.manifests import MANIFEST, fingerprint
+from pipeline.settings.images import Split
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.images import PREVIEW, read_images
-from pipeline.sources.opening import PACKS, open_source
+from pipeline.sources.opening import open_source
 from pipeline.sources.pixels import Unreadable, centre_crop
 from pipeline.sources.source import Source
+from pipeline.sources.splits import PACKS
 
 _STORED_STATISTICS = {"pooled": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}
 
@@ -49,13 +51,15 @@ class ImageSet:
             raise _refusal(unreadable)
 
 
-def open_image_set(location: Location, crop: int | None, leave_out: Collection[str] = ()) -> ImageSet:
-    """`crop` and `leave_out` apply to image sources. Without a crop, their images must be squares of one size."""
+def open_image_set(
+    location: Location, crop: int | None, leave_out: Collection[str] = (), split: Split | None = None
+) -> ImageSet:
+    """The options apply to image sources. Without a crop, their images must be squares of one size."""
     if location.is_file() and not location.name.lower().endswith(PACKS):
         return _from_npz(location)
     if (location / MANIFEST).exists() or (location / SETTINGS).exists() or any(location.glob("shard-*.index.npy")):
         return _from_shards(location)
-    return _from_source(location, crop, leave_out)
+    return _from_source(location, crop, leave_out, split)
 
 
 def _from_shards(folder: Location) -> ImageSet:
@@ -68,8 +72,8 @@ def _shard_images(folder: Location, manifest: ShardManifest) -> Iterator[np.ndar
     return (pixels for pixels, _ in read_images(folder, manifest))
 
 
-def _from_source(location: Location, crop: int | None, leave_out: Collection[str]) -> ImageSet:
-    source = open_source(location, labelled=False)
+def _from_source(location: Location, crop: int | None, leave_out: Collection[str], split: Split | None) -> ImageSet:
+    source = open_source(location, split, labelled=False)
     for preview in (location / entry.name for entry in source.entries if entry.name.endswith(f"/{PREVIEW}")):
         if preview.with_name(MANIFEST).exists():
             raise UserError(f"{location} is not itself a folder of samples. Did you mean {preview.parent}?")

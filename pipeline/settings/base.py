@@ -48,7 +48,7 @@ class Settings(BaseModel):
 def _local_path(value: Any) -> Any:
     if isinstance(value, str) and "://" in value:
         raise ValueError("it must be a path on this machine, not a URL")
-    return Path(value).expanduser() if isinstance(value, str | Path) else value
+    return locate(str(value)) if isinstance(value, str | Path) else value
 
 
 def _location(value: Any) -> Location:
@@ -79,7 +79,11 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_settings(schema: type[Model], file: Path) -> Model:
-    return validate(schema, read_yaml(file), str(file), file)
+    if isinstance(content := read_yaml(file), dict):  # a section whose lines are all commented out is empty, not null
+        content = {
+            name: value for name, value in content.items() if value is not None or name not in schema.model_fields
+        }
+    return validate(schema, content, str(file), file)
 
 
 def validate(schema: type[Model], values: Any, origin: str, file: Path | None = None) -> Model:
@@ -97,13 +101,19 @@ def validate(schema: type[Model], values: Any, origin: str, file: Path | None = 
 def _explain(schema: type[BaseModel], error: Mapping[str, Any]) -> str:
     name = ".".join(map(str, error["loc"]))
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if error["type"] == "invalid_key" or (error["type"] == "extra_forbidden" and error["loc"][-1].isdecimal()):
+        return f"`{name}` is not a setting's name. Inside braces a comma ends a value, so write 400_000, not 400,000."
     if error["type"] == "extra_forbidden":
         nearest = _nearest(name, _names(schema))
+        if "\xa0" in name:
+            return (
+                f"`{name.strip()}` is indented with no-break spaces, as pasted text often is. Replace them with spaces."
+            )
+        if nearest == name:
+            return f"`{name}` must be written in its section, as `{name.replace('.', ': {', 1)}: ...}}`."
         return f"there is no setting `{name}`. " + (
             f"Did you mean `{nearest}`?" if nearest else "docs/reference.md or --help lists them."
         )
-    if error["type"] == "invalid_key":
-        return f"`{name}` is not a setting's name. Inside braces a comma ends a value, so write 400_000, not 400,000."
     if error["type"] == "model_type":
         reason = "it should be a section of `name: value` lines"
     if error["type"] == "dict_type":

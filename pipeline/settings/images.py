@@ -13,13 +13,19 @@ from pipeline.settings.tuned import Tuned
 
 ImageSize = Annotated[int, Field(gt=0, le=2048, multiple_of=PIXELS_PER_LATENT)]
 Split = Literal["train", "validation", "test"]
+SPLITS: dict[str, Split] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+"""By the words that name them."""
 
 
 class EncodeSettings(Tuned):
     size: ImageSize = 256
     """Side of the square crop, in pixels."""
-    split: Split = "train"
-    """Which to take, of a source that holds several."""
+    split: Split | None = None
+    """Which to take, of a source that holds several. Default: the training split."""
     labels: AnyPath | None = None
     """For ImageNet's flat validation set: the devkit, or Kaggle's CSV. Default: one that lies beside or above it."""
     vae: str = DEFAULT_VAE
@@ -41,6 +47,8 @@ class FidSettings(Settings):
     """That network's weights, in place of a download: Inception's file, or DINOv2's folder."""
     size: Annotated[int, Field(gt=0, le=2048)] | None = None
     """Crop a folder of samples to this size. Default: they must be squares of one size."""
+    reference_split: Split | None = None
+    """Which to take, of a reference that holds several. Default: the training split."""
     reference_count: Annotated[int, Field(ge=2)] | None = None
     """Use only this many of the reference's images. Default: all."""
     batch: PositiveInt | None = None

@@ -11,18 +11,13 @@ from infra.launch.placement import LauncherName
 from infra.launch.slurm.queue import seconds
 from infra.storage.files import Location
 from pipeline.settings.base import AnyPath, LocalPath, Settings, read_settings
-from pipeline.settings.images import EncodeSettings, FidSettings, Split
+from pipeline.settings.images import SPLITS, EncodeSettings, FidSettings, Split
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.text import EMBEDDED_PROSE, GenPPLSettings, TokenizeSettings
 from pipeline.settings.training import TrainSettings
 
 EMBEDDED_SOURCE = Path("embedded:fashion-mnist")
 EMBEDDED_SIZE = 32
-SPLITS: dict[str, Split] = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    "test": "test",
-}
 
 
 class SlurmSettings(Settings, coerce_numbers_to_str=True):
@@ -98,10 +93,10 @@ class Site(Settings):
     fid: FidSettings = FidSettings()
     genppl: GenPPLSettings = GenPPLSettings()
 
-    def latents_folder(self, source: Location | None, size: int, split: Split = "train") -> Location:
+    def latents_folder(self, source: Location | None, size: int, split: Split | None = None) -> Location:
         """Where `dit encode` writes and `dit train` reads when no folder is named. No source means ImageNet."""
         name = _name_of(source, self.imagenet, "imagenet")
-        return self.data / (f"{name}-{size}" if split == "train" else f"{name}-{split}-{size}")
+        return self.data / (f"{name}-{size}" if split in (None, "train") else f"{name}-{split}-{size}")
 
     def tokens_folder(self, source: Location | None, tokenizer: str) -> Location:
         """The same for `dit tokenize`. No source means OpenWebText."""

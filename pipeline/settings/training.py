@@ -136,7 +136,8 @@ class TrainSettings(Tuned):
     def check_for(self, model: DiTConfig | LangDiTConfig) -> None:
         if getattr(model, "objective", None) != "flow" and (self.times != "uniform" or self.direction_loss):
             raise UserError(
-                "`times` and `direction_loss` are for flow matching on images. Give --model.objective flow."
+                "`times` and `direction_loss` are for flow matching on images. "
+                "Give --model.objective flow, or --times uniform --no-direction-loss."
             )
         if not self.routing_share:
             return

@@ -18,8 +18,8 @@ MOST_VALUES = 100_000
 
 class _Loader(yaml.SafeLoader):
     def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
-        """YAML 1.1 reads 010 as 8 and 1:30 as 90."""
-        return int(node.value.replace("_", "")) if re.fullmatch(r"[-+]?[\d_]+", node.value) else node.value
+        """YAML 1.1 reads 010 as 8 and 1:30 as 90. As text, 010 still becomes 10 for a number, and stays for a name."""
+        return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9]\d*(_\d{3})*)", node.value) else node.value
 
     def construct_expanded(self, node: yaml.ScalarNode) -> str:
         """Or `data: $SCRATCH/data` would fill a folder that is called $SCRATCH."""
@@ -84,15 +84,18 @@ def read_yaml(file: Path) -> Any:
         raise UserError(f"{file} is nested too deeply to be a file of settings.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = (
+            "a second document begins. Remove the `---`"
+            if "single document" in (error.context or "")
+            else error.problem
+        )
         pasted = error.problem_mark and "\xa0" in (error.problem_mark.buffer or "")
         hint = " The file has no-break spaces, as pasted text often does. Replace them with spaces." if pasted else ""
-        raise UserError(f"{file}{line}: {error.problem}.{hint}") from None
+        raise UserError(f"{file}{line}: {problem}.{hint}") from None
     except (ValueError, KeyError) as error:
         raise UserError(f"{file} has a value that is not what its tag says ({error}). Remove the tag.") from None
     except yaml.YAMLError:
         raise UserError(f"{file} is not a YAML file in UTF-8. Save it as UTF-8 text.") from None
     except OSError as error:
         raise UserError(f"Could not read {file}: {error.strerror}.") from None
-    if isinstance(content, dict):  # a section whose lines are all commented out is empty, not null
-        return {name: value for name, value in content.items() if value is not None}
     return {} if content is None else content

@@ -1,43 +1,42 @@
 """Images in tars and zips: class folders, ImageNet's tar of tars, and webdataset shards."""
 
 import posixpath
+from collections import Counter
 from contextlib import AbstractContextManager
 from functools import cached_property
-from pathlib import Path, PurePosixPath
-from typing import IO, Self
+from typing import Self
 
 import numpy as np
 from PIL import Image
 
-from infra.background import ahead
 from infra.errors import UserError
 from infra.storage.files import Location
 from infra.storage.ranges import RangeReader
-from infra.telemetry.terminal import say
-from pipeline.settings.images import Split
-from pipeline.sources import imagenet, splits
-from pipeline.sources.listing import IMAGE_SUFFIXES, is_visible
-from pipeline.sources.members import Member, read_member, tar_members, zip_members
-from pipeline.sources.pixels import LARGEST_FILE_BYTES, Unreadable, open_image
+from pipeline.sources import imagenet
+from pipeline.sources.contents import Contents, contents_of
+from pipeline.sources.members import Member, read_member
+from pipeline.sources.pixels import Unreadable, open_image
 from pipeline.sources.source import NO_LABEL, Entry, PackedSource
+from pipeline.sources.splits import KAGGLE, Chooser
 
-_LONGEST_LABEL_BYTES = 20
-Found = tuple[str, int, int, Member]
-"""An image's path, its label, the number of its archive, and where it lies in that."""
+LARGEST_IMAGE_BYTES = 2**29
 
 
 class ArchiveSource(PackedSource):
     """A place is a `Member` without its name."""
 
     @classmethod
-    def of(cls, location: str, files: dict[str, Location], split: Split) -> Self:
-        listings = ahead(lambda each: _images_in(each[0], *each[1]), enumerate(files.items()), threads=4, depth=8)
-        found = [image for listing in listings for image in listing]
-        if all(label == NO_LABEL for _, label, _, _ in found):
+    def of(cls, location: str, files: dict[str, Location], chooser: Chooser) -> Self:
+        contents = contents_of(files)
+        names, rows = _unwrapped(contents, chooser, location)
+        if (contents.labels == NO_LABEL).all():
             # As the same files would be listed once unpacked, so that they give the same shards.
-            found = sorted(_unwrapped(found, split, location), key=lambda image: image[0].replace("/", "\0"))
-        entries = [Entry(name, label, member.size) for name, label, _, member in found]
-        places = np.array([(number, *member[1:]) for _, _, number, member in found], np.int64)
+            order = sorted(range(len(names)), key=lambda index: names[index].replace("/", "\0"))
+            names, rows = [names[index] for index in order], rows[order]
+            if "/" in "".join(names[:1]) and len(set(names)) < len(names):
+                raise UserError(f"{location} holds {Counter(names).most_common(1)[0][0]} twice. Give only one copy.")
+        places = contents.places[rows]
+        entries = list(map(Entry, names, contents.labels[rows].tolist(), places[:, 1].tolist()))
         return cls(location, entries, [], list(files.values()), places)
 
     @cached_property
@@ -51,75 +50,28 @@ class ArchiveSource(PackedSource):
         number, *place = self.places[index].tolist()
         file, member = self.files[number], Member(self.entries[index].name, *place)
         try:
-            if max(member.size, member.stored_size) > LARGEST_FILE_BYTES:
-                raise ValueError(f"it is over {LARGEST_FILE_BYTES // 2**20} MiB")
+            if max(member.size, member.stored_size) > LARGEST_IMAGE_BYTES:
+                raise ValueError(f"it is over {LARGEST_IMAGE_BYTES // 2**20} MiB")
             return open_image(f"{file}: {member.name}", read_member(self._reader, file, member))
         except ValueError as error:
             raise Unreadable(f"{file}: {member.name} ({error})") from None
 
 
-def _images_in(number: int, name: str, file: Location) -> list[Found]:
-    """An archive that is named by a wnid, or lies inside another, stands for a folder."""
-    stem, is_zip = PurePosixPath(name).stem, name.lower().endswith(".zip")
-    folder = f"{stem}/" if stem in imagenet.labels() else ""
-    with file.open("rb", buffering=0) if isinstance(file, Path) else file.open("rb") as stream:
-        members = zip_members(stream, file) if is_zip else tar_members(stream, 0, file.stat().st_size, file)
-        images, labels, others = [], {}, []
-        for member in (inner for outer in members for inner in _opened(outer, stream, file, is_zip)):
-            if not is_visible(member.name):
-                continue
-            if member.name.lower().endswith(IMAGE_SUFFIXES):
-                images.append(member)
-            elif member.name.endswith(".cls") and not is_zip:
-                labels[_key(member.name)] = _label(member, stream, file)
-            elif not member.name.endswith(".json"):
-                others.append(member.name)
-    if others and not number:
-        say(f"Passed over {len(others):,} files in {file} that are not named as images, such as {others[0]}.")
-    return [
-        (folder + each.name, labels.get(_key(each.name), NO_LABEL) if labels else NO_LABEL, number, each)
-        for each in images
-    ]
-
-
-def _opened(member: Member, stream: IO[bytes], file: Location, is_zip: bool) -> list[Member]:
-    if not member.name.endswith((".tar", ".zip")) or not is_visible(member.name):
-        return [member]
-    place, is_tar_in_tar = f"{file}: {member.name}", not is_zip and member.name.endswith(".tar")
-    inner = list(tar_members(stream, member.offset, member.offset + member.size, place)) if is_tar_in_tar else [member]
-    if any(each.name.endswith((".tar", ".zip")) for each in inner):
-        raise UserError(
-            f"{place} is nested too deeply: only tars directly inside a tar are read. Unpack {file.name} first."
-        )
-    return [Member(f"{member.name[:-4]}/{each.name}", *each[1:]) for each in inner]
-
-
-def _key(name: str) -> str:
-    """webdataset's: up to the first dot of the last part."""
-    folder, slash, last = name.rpartition("/")
-    return folder + slash + last.partition(".")[0]
-
-
-def _label(member: Member, stream: IO[bytes], file: Location) -> int:
-    stream.seek(member.offset)
-    if not (text := stream.read(min(member.size, _LONGEST_LABEL_BYTES)).strip()).removeprefix(b"-").isdigit():
-        raise UserError(f"{file}: {member.name} holds {text!r}, which is not a whole number.")
-    return max(int(text), NO_LABEL)
-
-
-def _unwrapped(found: list[Found], split: Split, place: str) -> list[Found]:
-    """Without the folders that wrap everything, and of one split."""
-    found = [image for image in found if f"{splits.KAGGLE}/" in image[0]] or found
-    while found:
-        ends = (pick(image[0] for image in found).rpartition("/")[0] for pick in (min, max))
-        wrapper = posixpath.commonpath(list(ends))
-        parts = wrapper.split("/")
-        if parts[-1] in imagenet.labels():  # one class of ImageNet is still that class
-            wrapper = "/".join(parts[:-1])
-        if wrapper:
-            found = [(name[len(wrapper) + 1 :], *rest) for name, *rest in found]  # type: ignore[misc]
-        chosen = splits.among_folders({image[0].partition("/")[0] for image in found}, split, place)
-        if not chosen:
+def _unwrapped(contents: Contents, chooser: Chooser, place: str) -> tuple[list[str], np.ndarray]:
+    """The images of one split and their rows, named without the folders that wrap them all."""
+    names = contents.names
+    rows = [row for row, name in enumerate(names) if KAGGLE in name] or list(range(len(names)))
+    names = [names[row] for row in rows]
+    while names:
+        parts = posixpath.commonpath([pick(names).rpartition("/")[0] for pick in (min, max)]).split("/")
+        parts = parts[: -1 if parts[-1] in imagenet.labels() else None]  # one class of ImageNet is still that class
+        if parts and chooser.are_splits(parts[-1:], place):
+            chooser.among(parts[-1:], place)
+        if wrapper := "/".join(parts):
+            names = [name[len(wrapper) + 1 :] for name in names]
+        if not chooser.are_splits(folders := {name.partition("/")[0] for name in names}, place):
             break
-        found = [image for image in found if image[0].startswith(f"{chosen}/")]
-    return found
+        chosen = tuple(f"{folder}/" for folder in chooser.among(sorted(folders), place)[:1])
+        rows = [row for row, name in zip(rows, names, strict=True) if name.startswith(chosen)]
+        names = [name for name in names if name.startswith(chosen)]
+    return names, np.array(rows, np.int64)

@@ -6,7 +6,6 @@ import re
 import tarfile
 import zlib
 from functools import cache
-from itertools import accumulate, repeat
 
 from infra.errors import UserError
 from infra.storage.files import Location
@@ -32,7 +31,10 @@ def labels() -> dict[str, int]:
 
 def find_validation_labels(images: Location) -> Location:
     """Kaggle's lie four folders above the images."""
-    for folder in accumulate(repeat(None, 4), lambda below, _: below.parent, initial=images.resolve()):
+    folders = [images.absolute(), images.resolve()]  # beside a link, or beside what it leads to
+    for _ in range(4):
+        folders += [folder.parent for folder in folders[-2:]]
+    for folder in dict.fromkeys(folders):
         for name in _LABEL_FILES:
             if (folder / name).exists():
                 return folder / name
@@ -57,9 +59,10 @@ def validation_labels(file: Location) -> dict[str, int]:
         FileNotFoundError,
         tarfile.TarError,
         zlib.error,
-    ) as error:
+    ):
         raise UserError(
-            f"{file} is not the whole devkit, or Kaggle's {_LABEL_FILES[0]} as it came ({error!r})."
+            f"{file} is not the whole devkit, or Kaggle's {_LABEL_FILES[0]} as it came. "
+            "The devkit's ground truth means nothing without its meta.mat."
         ) from None
 
 

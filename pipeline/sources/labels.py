@@ -6,10 +6,9 @@ from dataclasses import replace
 from infra.errors import UserError
 from infra.storage.files import Location
 from infra.telemetry.terminal import say
-from pipeline.settings.site import SPLITS
 from pipeline.sources import imagenet
 from pipeline.sources.source import NO_LABEL, Entry, Source
-from pipeline.sources.splits import split_of
+from pipeline.sources.splits import not_classes, split_of
 
 MOST_CLASSES = 1_000_000
 Labelled = tuple[list[int], list[str]]
@@ -29,6 +28,11 @@ def with_labels(source: Source, location: Location, file: Location | None) -> So
 
 
 def _has_class_folders(entries: list[Entry]) -> bool:
+    """One folder around images that bear ImageNet's names only wraps them."""
+    first, last = (entry.name.rpartition("/") for entry in (entries[0], entries[-1]))
+    is_named = imagenet.VALIDATION_NAME.match(first[2]) or imagenet.TRAINING_NAME.match(first[2])
+    if is_named and first[0] == last[0] and first[0] and first[0] not in imagenet.labels():
+        return False
     return any("/" in entry.name for entry in entries)
 
 
@@ -42,7 +46,7 @@ def _stored(source: Source, location: Location) -> Labelled:
     looks_like_it = imagenet.VALIDATION_NAME.match(name) or (
         labels[0] < len(wnids) and name.startswith(wnids[labels[0]])
     )
-    if looks_like_it and max(labels) < len(wnids):
+    if looks_like_it and max(labels) < len(wnids) and len(source.classes) in (0, len(wnids)):
         return labels, list(imagenet.classes().values())
     return labels, source.classes or [str(label) for label in range(max(labels) + 1)]
 
@@ -88,12 +92,10 @@ def _check_layout(location: Location, groups: dict[str, list[Entry]]) -> None:
             "Give the folder that holds one folder for each class, with every image inside one of them."
         )
     nested = [name for name, group in groups.items() if _has_several_folders(group)]
-    splits = [name for name in nested if split_of(name)]
-    if len(exact := [name for name in groups if name.lower() in SPLITS]) > 1 or all(map(split_of, groups)):
-        splits = exact or list(groups)
+    named = [name for name in groups if split_of(name)]
+    splits = named if len(set(map(split_of, named))) > 1 else [name for name in named if name in nested]
     if splits and 2 * len(splits) >= len(groups):
-        split = min(splits, key=lambda name: "train" not in name.lower())
-        raise UserError(f"{location} holds splits ({', '.join(splits)}), not classes. Give one: {location / split}.")
+        raise not_classes(location, splits)
     if len(groups) == 1 and nested:
         raise UserError(
             f"{location} holds one folder, which holds several. If those are the classes, give {location / nested[0]}. "

@@ -69,7 +69,9 @@ def zip_members(stream: IO[bytes], place: object) -> Iterator[Member]:
     for info in listed:
         if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise UserError(f"{place} is encrypted, or packed by another method than deflate. Unpack it first.")
-        if not (name := info.filename.replace("\\", "/").removeprefix("./").lstrip("/")).endswith("/"):
+        # Without the flag for UTF-8, which `zip` leaves off, zipfile takes a name for code page 437.
+        name = info.filename if info.flag_bits & 0x800 else os.fsdecode(info.orig_filename.encode("cp437"))
+        if not (name := name.replace("\\", "/").removeprefix("./").lstrip("/")).endswith("/"):
             yield Member(name, info.file_size, info.header_offset, info.compress_size, info.compress_type, info.CRC)
 
 

@@ -1,5 +1,6 @@
 """From a path to a listed source, in whatever form its images came."""
 
+import re
 from pathlib import PurePosixPath
 
 from infra.errors import UserError
@@ -7,7 +8,7 @@ from infra.storage.files import Location
 from infra.telemetry.terminal import say
 from pipeline.settings.images import Split
 from pipeline.settings.site import EMBEDDED_SOURCE
-from pipeline.sources import imagenet, splits
+from pipeline.sources import imagenet
 from pipeline.sources.archives import ArchiveSource
 from pipeline.sources.embedded import EmbeddedSource
 from pipeline.sources.folders import FolderSource
@@ -15,57 +16,64 @@ from pipeline.sources.labels import with_labels
 from pipeline.sources.listing import list_images
 from pipeline.sources.parquet import ParquetSource
 from pipeline.sources.source import Entry, Source
+from pipeline.sources.splits import PACKS, Chooser
 
-PACKS = (".tar", ".zip", ".parquet")
 _COMPRESSED_TARS = (".tgz", ".tar.gz", ".tar.xz", ".tar.bz2", ".tar.zst")
+_MOST_ILLUSTRATIONS = 10
 
 
 def open_source(
-    location: Location, split: Split = "train", labels: Location | None = None, *, labelled: bool = True
+    location: Location, split: Split | None = None, labels: Location | None = None, *, labelled: bool = True
 ) -> Source:
     """`labels` is for ImageNet's flat validation set, and is otherwise looked for beside it."""
     if location == EMBEDDED_SOURCE:
         return EmbeddedSource.load()
     if not location.exists():
         raise UserError(f"{location.absolute()} does not exist. Give a folder, an archive or a Parquet file of images.")
-    given = splits.narrow(location, split)
-    source = _list(given, split)
+    chooser = Chooser(split, location)
+    given = chooser.narrow(location)
+    # A file keeps the name that it was given by: in the Hub's cache, it is a link to one without an extension.
+    source = (
+        _packed(given.parent.resolve() / given.name, {given.name: given.resolve()}, chooser)
+        if given.is_file()
+        else _in_folder(given.resolve(), chooser)
+    )
+    chooser.check()
     if not source.entries:
         raise UserError(f"{given} holds no images.")
     return with_labels(source, given, labels) if labelled else source
 
 
-def _list(location: Location, split: Split) -> Source:
-    root = location.resolve()
-    if root.is_file():  # by the name given: in the Hub's cache it is a link to a file without an extension
-        return _packed(location, {location.name: root}, split)
+def _in_folder(root: Location, chooser: Chooser) -> Source:
     images, others = list_images(root)
-    packs = [entry for entry in others if entry.name.lower().endswith(PACKS)]
-    _check_fully_unpacked(root, images, packs)
-    # Archives beside their own contents are leftovers, and a picture beside a data set's files is its logo.
-    is_packed = sum(entry.size for entry in packs) > 2 * sum(entry.size for entry in images)
-    unused = {entry.name for entry in others}
-    if is_packed:
-        unused = unused - {entry.name for entry in packs} | {entry.name for entry in images}
+    packs = {entry.name: entry.size for entry in others if entry.name.lower().endswith(PACKS)}
+    _check_fully_unpacked(root, images, list(packs))
+    # A few pictures beside a data set's files illustrate it. Any other images are the set, and the archives leftovers.
+    are_illustrations = (
+        len(images) <= _MOST_ILLUSTRATIONS and len({PurePosixPath(each.name).parent for each in images}) < 2
+    )
+    is_packed = are_illustrations and sum(packs.values()) > 2 * sum(entry.size for entry in images)
+    unused = [
+        entry.name for entry in (others + images if is_packed else others) if not (is_packed and entry.name in packs)
+    ]
+    compressed = [name for name in unused if name.lower().endswith(_COMPRESSED_TARS) and "devkit" not in name]
+    if compressed and (is_packed or not images):
+        raise _not_readable(root / compressed[0])
     if unused:
         say(f"Passed over {len(unused):,} files that are not images of the set, such as {root / min(unused)}.")
-    if is_packed:
-        return _packed(
-            location, {name: root / name for name in splits.among_files([x.name for x in packs], split, root)}, split
-        )
-    if not images and (compressed := [name for name in unused if name.lower().endswith(_COMPRESSED_TARS)]):
-        raise _not_readable(root / min(compressed))
-    return FolderSource(str(root), images, [])
+    if not is_packed:
+        return FolderSource(str(root), images, [])
+    names = chooser.among(list(packs), root)
+    _check_one_whole_set(root, names)
+    return _packed(root, {name: root / name for name in names}, chooser)
 
 
-def _packed(location: Location, files: dict[str, Location], split: Split) -> Source:
+def _packed(location: Location, files: dict[str, Location], chooser: Chooser) -> Source:
     kinds = {PurePosixPath(name).suffix.lower() for name in files}
     if kinds == {".parquet"}:
-        return ParquetSource.of(
-            str(location.absolute() if location.is_file() else location.resolve()), list(files.values())
-        )
+        return ParquetSource.of(str(location), list(files.values()))
     if kinds <= {".tar", ".zip"}:
-        return ArchiveSource.of(str(location.absolute() if location.is_file() else location.resolve()), files, split)
+        return ArchiveSource.of(str(location), files, chooser)
     if len(files) > 1:
         raise UserError(f"{location} holds both Parquet files and archives. Give a folder with one kind.")
     raise _not_readable(location)
@@ -77,8 +85,25 @@ def _not_readable(file: Location) -> UserError:
     return UserError(f"{file} is a file, but not a .tar, .zip or .parquet. Give one of those, or a folder.")
 
 
-def _check_fully_unpacked(root: Location, images: list[Entry], packs: list[Entry]) -> None:
-    packed = {stem for entry in packs if (stem := PurePosixPath(entry.name).stem) in imagenet.labels()}
+def _check_fully_unpacked(root: Location, images: list[Entry], packs: list[str]) -> None:
+    packed = {stem for name in packs if (stem := PurePosixPath(name).stem) in imagenet.labels()}
     unpacked = {entry.name.partition("/")[0] for entry in images if packed} & imagenet.labels().keys()
     if unpacked and packed - unpacked:
         raise UserError(f"{root} is only partly unpacked: {min(packed - unpacked)}.tar has no folder. Unpack it too.")
+
+
+def _check_one_whole_set(root: Location, names: list[str]) -> None:
+    """Shards of one set are named alike, but for their numbers and the hash that Hugging Face may add."""
+    patterns = {
+        re.sub(r"-[0-9a-f]{16}\b|\d+", "", name): name
+        for name in names
+        if PurePosixPath(name).stem not in imagenet.labels()
+    }
+    if len(patterns) + any(PurePosixPath(name).stem in imagenet.labels() for name in names) > 1:
+        one = next(iter(patterns.values()))
+        raise UserError(
+            f"{root} holds {one} and files that are named unlike it, so they are not shards of one set. "
+            "Give one file, or a folder of one set. If each is a class, unpack them into class folders."
+        )
+    if (count := re.search(r"-of-(\d+)", names[0])) and int(count[1]) != len(names):
+        raise UserError(f"{root} has {len(names)} files like {names[0]}, not {int(count[1])}. Finish the download.")

@@ -15,8 +15,6 @@ from infra.storage.s3 import S3Path
 # By content, whatever the file is called. Pillow knows more formats, but some of those run other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
 MAX_ASPECT_RATIO = 200
-LARGEST_FILE_BYTES = 2**29
-"""Inside an archive, from which an image is read whole."""
 _STORAGE_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN)
 
 

@@ -6,10 +6,11 @@ from collections.abc import Collection
 from infra.errors import UserError
 from infra.storage.files import Location, subfolders_and_files
 from infra.telemetry.terminal import say
-from pipeline.settings.images import Split
-from pipeline.settings.site import SPLITS
+from pipeline.settings.images import SPLITS, Split
 
 KAGGLE = "ILSVRC/Data/CLS-LOC"
+PACKS = (".tar", ".zip", ".parquet")
+_ORIGINAL = re.compile(r"ILSVRC2012_img_(train|val|test)\.tar")
 
 
 def split_of(name: str) -> Split | None:
@@ -18,46 +19,62 @@ def split_of(name: str) -> Split | None:
     return found.pop() if len(found) == 1 else None
 
 
-def among_folders(names: Collection[str], split: Split, place: object) -> str | None:
-    """The one to enter, if they are nothing but splits."""
-    if not names or not all(name.lower() in SPLITS for name in names):
-        return None
-    (chosen, *others) = among_files(sorted(names), split, place)
-    if others:
-        raise UserError(f"{place} holds both {chosen} and {others[0]}. Give one of them.")
-    return chosen
+class Chooser:
+    """Takes the split that was asked for, or else the training split, wherever a source turns out to hold several."""
+
+    def __init__(self, split: Split | None, location: Location) -> None:
+        self._asked, self._named = split, split_of(location.name)
+        self._location, self._found = location, self._named
+
+    def narrow(self, location: Location) -> Location:
+        """Before anything is listed: Kaggle's download has two million files."""
+        if location.is_file():
+            return location
+        for depth in range(3):
+            if (inner := location / KAGGLE.split("/", depth)[-1]).is_dir():
+                return self.narrow(inner)
+        folders, files = subfolders_and_files(location)
+        folders = [name for name in folders if not name.startswith(".") and "devkit" not in name]
+        if not self.are_splits(folders, location) and (folders or not any(map(_ORIGINAL.fullmatch, files))):
+            return location
+        packs = [name for name in files if name.lower().endswith(PACKS) and split_of(name)]
+        chosen = self.among([*sorted(folders), *sorted(packs)], location)
+        # The original tar is whole, where a folder beside it may be half unpacked.
+        whole = [*filter(_ORIGINAL.fullmatch, chosen)] or [name for name in chosen if name in folders] or chosen
+        return location / whole[0] if len(whole) == 1 else location
+
+    def are_splits(self, folders: Collection[str], place: object) -> bool:
+        """One that is called `train` may be a class."""
+        splits = sorted(name for name in folders if name.lower() in SPLITS)
+        if len(splits) < len(folders) and len(set(map(split_of, splits))) > 1:
+            raise not_classes(place, splits)
+        return bool(splits) and len(splits) == len(folders)
+
+    def among(self, names: list[str], place: object) -> list[str]:
+        """All of them, if they name no split."""
+        found = {name: split_of(name) for name in names}
+        if not (kinds := set(found.values()) - {None}):
+            return names
+        if strays := [name for name in names if not found[name]]:
+            raise UserError(f"{place} holds splits, and it is not clear which {strays[0]} belongs to. Move it away.")
+        wanted = self._asked or (self._named if self._named in kinds else "train")
+        if wanted not in kinds:
+            raise UserError(
+                f"{place} has no {wanted} split, only {' and '.join(sorted(map(str, kinds)))}. Choose with --split."
+            )
+        if len(kinds) > 1:
+            say(f"Taking the {wanted} split of {place}.")
+        self._found = wanted
+        return [name for name in names if found[name] == wanted]
+
+    def check(self) -> None:
+        if self._asked and self._asked != self._found:
+            raise UserError(
+                f"Nothing in {self._location} is named as its {self._asked} split. "
+                "Give that split itself, or the folder above."
+            )
 
 
-def among_files(names: list[str], split: Split, place: object) -> list[str]:
-    """A lone split is taken as it is, unless another was asked for by name."""
-    found = {name: split_of(name) for name in names}
-    kinds = set(found.values()) - {None}
-    if not kinds or (len(kinds) == 1 and split == "train"):
-        return names
-    if split not in kinds:
-        raise UserError(
-            f"{place} has no {split} split, only {' and '.join(sorted(map(str, kinds)))}. Choose with --split."
-        )
-    if None in found.values():
-        stray = next(name for name in names if not found[name])
-        raise UserError(f"{place} holds several splits, and it is not clear which {stray} belongs to. Move it away.")
-    if len(kinds) > 1:
-        say(f"Taking the {split} split of {place}.")
-    return [name for name in names if found[name] == split]
-
-
-def narrow(location: Location, split: Split) -> Location:
-    """Before anything is listed: Kaggle's download has two million files."""
-    if location.is_file():
-        return location
-    for depth in range(3):
-        if (inner := location / KAGGLE.split("/", depth)[-1]).is_dir():
-            return narrow(inner, split)
-    folders, files = subfolders_and_files(location)
-    original = sorted(name for name in files if re.fullmatch(r"ILSVRC2012_img_(train|val|test)\.tar", name))
-    if original and not any(re.fullmatch(r"n\d{8}", name) for name in folders):
-        return location / among_files(original, split, location)[0]
-    chosen = among_folders(
-        [name for name in folders if not name.startswith(".") and "devkit" not in name], split, location
-    )
-    return location / chosen if chosen else location
+def not_classes(place: object, splits: list[str]) -> UserError:
+    split = min(splits, key=lambda name: split_of(name) != "train")
+    return UserError(f"{place} holds splits ({', '.join(splits)}), not classes. Give one: {place}/{split}.")

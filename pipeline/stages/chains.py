@@ -103,7 +103,7 @@ def check_references(trials: Sequence[Trial], jobs: Sequence[Job], *, thorough: 
         if not (str(source).startswith("embedded:") or source.exists()):
             raise UserError(f"{source}, which the samples would be scored against, does not exist. Give a `reference`.")
     for location, settings, size in {(j.reference, j.settings, sizes[j.out]) for j in scores if not j.encoded_as}:
-        reference = open_reference(location, size)
+        reference = open_reference(location, size, settings.reference_split)
         if thorough:
             uses_stored_statistics(reference, Network.fetch(settings))
             reference.check(settings.reference_count or reference.count)

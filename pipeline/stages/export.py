@@ -29,10 +29,11 @@ def export(weights: Weights, out: Location, dry_run: bool) -> None:
     config = diffusers_form.config_of(described.model)
     output = Output(out, "export", {"format": "diffusers", "weights": weights.named}, ("weights.location",))
     output.check()
-    if (out / MANIFEST).is_file() or dry_run:
-        return say(
-            f"{out} is already complete." if (out / MANIFEST).is_file() else f"Would export {weights.file} to {out}."
-        )
+    written = Manifest.from_file(out / MANIFEST, "export").files if (out / MANIFEST).is_file() else []
+    if written and not any(file.damage(out, checksum=False) for file in written):
+        return say(f"{out} is already complete.")
+    if dry_run:
+        return say(f"Would export {weights.file} to {out}.")
     vae, model = vae_folder(described.latents.vae), weights.load()
     vae_config = json.loads((vae / "config.json").read_bytes()) | {"scaling_factor": described.latents.scale}
     writers: dict[str, Callable[[Path], object]] = {

@@ -17,7 +17,7 @@ from pipeline.manifests import fingerprint
 from pipeline.scoring.image_sets import ImageSet, open_image_set
 from pipeline.scoring.networks import STAND_IN, Network
 from pipeline.scoring.statistics import REFERENCE_POINTS, Extractor
-from pipeline.settings.images import FidSettings
+from pipeline.settings.images import FidSettings, Split
 from pipeline.settings.site import EMBEDDED_SOURCE
 from pipeline.shards.format import ShardManifest
 from pipeline.stages.scoring import Scoring
@@ -45,14 +45,21 @@ class Score(Scoring):
             raise UserError(f"A score needs at least 2 samples, but {self.out} has {samples.count}.")
         if settings.size not in (None, samples.size):
             raise UserError(f"--size crops only image folders, and {self.out} is at {samples.size} px. Leave it out.")
-        shards = ShardManifest.read(self.encoded_as, "latents").shards if self.encoded_as else []
-        reference = open_reference(self.reference, samples.size, {name for shard in shards for name in shard.skipped})
+        split, skipped = settings.reference_split, set[str]()
+        if self.encoded_as:
+            encoded = ShardManifest.read(self.encoded_as, "latents")
+            split, skipped = (
+                split or encoded.settings.get("split"),
+                {name for each in encoded.shards for name in each.skipped},
+            )
+        reference = open_reference(self.reference, samples.size, split, skipped)
         counts = {"samples": samples.count, "reference": reference.count}
         return Plan(settings.model_dump(mode="json") | counts, partial(self._score, samples, reference))
 
     @property
     def request(self) -> dict[str, Any]:
-        return self.settings.model_dump(mode="json", exclude={"batch"}) | {"reference": _location(self.reference)}
+        unsaid = {"batch"} if self.settings.reference_split else {"batch", "reference_split"}  # as older scores have it
+        return self.settings.model_dump(mode="json", exclude=unsaid) | {"reference": _location(self.reference)}
 
     def _score(self, samples: ImageSet, reference: ImageSet, launcher: Launcher) -> dict[str, Any]:
         network = Network.fetch(self.settings)
@@ -75,8 +82,8 @@ class Score(Scoring):
         return self.stored_or(compute, f"{network.name}-{key}", is_ours=bool(samples.settings))
 
 
-def open_reference(location: Location, size: int, leave_out: Collection[str] = ()) -> ImageSet:
-    reference = open_image_set(location, size, leave_out)
+def open_reference(location: Location, size: int, split: Split | None, leave_out: Collection[str] = ()) -> ImageSet:
+    reference = open_image_set(location, size, leave_out, split)
     if reference.size not in (None, size):
         raise UserError(f"The samples are {size} px, but {location} is {reference.size} px. Use one of their size.")
     return reference

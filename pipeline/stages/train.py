@@ -22,7 +22,7 @@ from pipeline.costs import Config, checkpoint_bytes, snapshot_bytes, training_gf
 from pipeline.folders import Output, run_output, stored_settings
 from pipeline.manifests import MANIFEST, FileRecord, Manifest, verify
 from pipeline.results.state import attempt
-from pipeline.sampling.weights import identify
+from pipeline.sampling.weights import find_weights, identify
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.training import TrainSettings
 from pipeline.stages.choices import DTYPES, check_precision, choose_precision, choose_tuning
@@ -53,6 +53,10 @@ class Train(Job):
     def progress(self) -> int:
         return checkpoints.newest_step(self.out)
 
+    def downloads(self) -> list:
+        initial = self.recipe.train.init_from
+        return [(find_weights, initial)] if initial and not self.progress() else []
+
     def finished(self) -> str | None:
         step, settings = self.progress(), self.recipe.train
         if step < settings.steps or (step == settings.steps and not (self.out / MANIFEST).is_file()):
@@ -81,8 +85,11 @@ class Train(Job):
 
     def _initial(self, subject: Subject) -> Initial | None:
         """A run that has started from them no longer needs them: they may be gone, or their own run have moved on."""
-        settings, stored = self.recipe.train, stored_settings(self.out, "run")
-        if not settings.init_from or (stored and stored["train"].get("init_from") == str(settings.init_from)):
+        settings, stored = self.recipe.train, self.progress() and stored_settings(self.out, "run")
+        before = stored["train"].get("init_from") if stored else None
+        if before and not settings.init_from:
+            raise UserError(f"{self.out} was started from {before}. To resume it, give --init-from {before} again.")
+        if not settings.init_from or before == str(settings.init_from):
             return None
         return Initial.of(settings.init_from, subject.describe(settings))
 
@@ -201,6 +208,14 @@ def _summary(subject: Subject, settings: TrainSettings, execution: Execution, ma
         f"{ranks} {hardware.kind} rank{'s' * (ranks > 1)} x {execution.accumulation} x {execution.micro_batch} "
         f"examples a step, {settings.precision}, ZeRO-{settings.zero}."
     )
+    if settings.routing_share:
+        ends = (settings.routing_until or settings.steps) < settings.steps
+        summary += f" {settings.routing_share:.0%} of the tokens are routed"
+        summary += (
+            f" until step {settings.routing_until:,}."
+            if ends
+            else " to the last step. For guided sampling, set --routing-until a little before that."
+        )
     if hardware.is_guess:
         summary += " The job settles what depends on the device once it has its nodes."
     gigabytes = snapshot_bytes(config, settings, step) / 1e9

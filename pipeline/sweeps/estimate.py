@@ -43,7 +43,7 @@ def estimate(sweep: Sweep, tflops: float) -> str:
     def cells(work: float, stored: float) -> tuple[str, ...]:
         return f"{work:.3g}", f"{work * _FLOPS_PER_GFLOP / (tflops * 1e12) / 3600:,.1f}", f"{stored / 1e9:,.1f}"
 
-    rows: list[tuple[str, ...]] = [("job", "Gflops a pass", "Gflops in all", "GPU-hours", "GB", "")]
+    rows: list[tuple[str, ...]] = [("job", "Gflops a dense pass", "Gflops in all", "GPU-hours", "GB", "")]
     for number, (title, gflops, work, stored) in enumerate(jobs):
         rows.append((title, f"{gflops:.5g}" if gflops else "", *cells(work, stored), "done" * (number in done)))
     left = [job for number, job in enumerate(jobs) if number not in done]

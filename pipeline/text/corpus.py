@@ -11,7 +11,7 @@ from infra.errors import UserError
 from infra.storage.files import Location
 from infra.telemetry.terminal import say
 from pipeline.manifests import fingerprint
-from pipeline.settings.site import SPLITS
+from pipeline.settings.images import SPLITS
 from pipeline.settings.text import EMBEDDED_PROSE, TokenizeSettings
 from pipeline.sources.listing import list_files
 from pipeline.sources.source import DATA

@@ -82,13 +82,6 @@ def latent_batches(
 def on_device_ahead(
     read: Callable[[Wanted], Sequence[Tensor]], wanted: Iterable[Wanted], device: torch.device
 ) -> Iterator[list[Tensor]]:
-    """Read some steps ahead of need."""
-
-    def pinned(item: Wanted) -> Sequence[Tensor]:
-        if device.type == "cpu":
-            return read(item)
-        with torch.cuda.device(device):  # a new thread starts on GPU 0, and would make a context there
-            return [tensor.pin_memory() for tensor in read(item)]
-
-    for tensors in ahead(pinned, wanted, threads=4, depth=8):
-        yield [tensor.to(device, non_blocking=True) for tensor in tensors]
+    """Read some steps ahead of need. The threads make no CUDA call, which would break a graph's capture."""
+    for tensors in ahead(read, wanted, threads=4, depth=8):
+        yield [x if device.type == "cpu" else x.pin_memory().to(device, non_blocking=True) for x in tensors]

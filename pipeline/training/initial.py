@@ -7,6 +7,7 @@ from typing import Self
 from torch import Tensor
 
 from dit.models.base import Transformer
+from dit.models.config import SIZES
 from dit.weights.native import Description
 from infra.errors import UserError
 from infra.storage.files import Location
@@ -21,10 +22,14 @@ _CLASS_TABLE = "class_embedding.weight"
 class Initial:
     weights: Weights
     has_other_classes: bool
+    summary: str
 
     @classmethod
     def of(cls, location: Location, wanted: Description) -> Self:
-        weights = identify(fetched(location), step=None, ema=True, heads=wanted.model.heads)
+        is_papers = wanted.model.width in [
+            size.width for size in SIZES.values()
+        ]  # then an authors' file implies its heads
+        weights = identify(fetched(location), step=None, ema=True, heads=None if is_papers else wanted.model.heads)
         found = weights.description
         if type(found.model) is not type(wanted.model):
             raise UserError(f"{location} and the recipe are not both for images, or both for text.")
@@ -41,11 +46,17 @@ class Initial:
         ):
             raise UserError(f"{location} was trained with {found.tokens.tokenizer}. Tokenize the data with that.")
         names_differ = found.latents.class_names not in (None, wanted.latents.class_names)
-        return cls(weights, names_differ or theirs.get("classes") != ours.get("classes"))
-
-    @property
-    def summary(self) -> str:
-        return f"Starting from {self.weights.file}{', with a new class table' * self.has_other_classes}."
+        has_other_classes, summary = (
+            names_differ or theirs.get("classes") != ours.get("classes"),
+            f"Starting from {weights.file}.",
+        )
+        if has_other_classes:
+            summary += " The classes differ, so it gets a new class table."
+        elif "classes" in ours and not found.latents.class_names:
+            summary += " It does not name its classes, and keeps their table."
+        if found.latents.vae != wanted.latents.vae:
+            summary += f" It was trained on latents of {found.latents.vae}, and these are of {wanted.latents.vae}."
+        return cls(weights, has_other_classes, summary)
 
     def load_into(self, model: Transformer) -> None:
         """A new class starts near the null class, so the network first takes it for an image of any kind."""

@@ -40,7 +40,7 @@ class Meters:
         values = {
             "data_wait_share": self._waited / seconds,
             "forward_seconds": start.elapsed_time(end) / 1000 if on_gpu else end - start,
-            "memory_bytes": torch.cuda.max_memory_allocated() if on_gpu else self._process.memory_info().rss,
+            "memory_bytes": torch.cuda.max_memory_reserved() if on_gpu else self._process.memory_info().rss,
         }
         self._waited = 0.0
         gauges.show(**values)

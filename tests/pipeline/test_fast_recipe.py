@@ -133,6 +133,7 @@ def test_the_report_plots_both_objectives_against_gpu_hours(dit, trained, fast_r
                 step=step,
                 count=2,
                 steps=2,
+                guided_channels=3 + (name == "flow"),
             )
             dit.ok("fid", samples, source, features="dinov2-small", reference_count=2)
     dit.ok("report", "out")
@@ -167,10 +168,12 @@ def test_fine_tuning_starts_from_the_ema_and_outlives_its_origin(dit, recipe, la
     shutil.copytree(trained, "origin")
     assert "new class table" not in dit.ok("train", recipe, data=latents, out="run", init_from="origin", **BARELY).err
     assert relative_error(joined(package.load("run").state_dict()), joined(package.load(trained).state_dict())) < 1e-6
+    shutil.rmtree("run/checkpoints")
+    assert "Starting from" in dit.ok("train", recipe, data=latents, out="run", init_from="origin", **BARELY).err
     shutil.rmtree("origin")
     dit.ok("train", recipe, data=latents, out="run", init_from="origin", **BARELY | {"steps": 2})
     more = BARELY | {"steps": 3}
-    assert "initial_weights" in dit.refuses("train", recipe, data=latents, out="run", **more)
+    assert "--init-from origin again" in dit.refuses("train", recipe, data=latents, out="run", **more)
     dit.ok("train", recipe, data=latents, out="run", init_from=trained, **more)  # the same weights, elsewhere
     assert "depth is 2 there and 3 here" in dit.refuses(
         "train", recipe, "--model.depth=3", data=latents, out="new", init_from=trained

@@ -95,9 +95,13 @@ def test_any_text_gives_a_recipe_or_a_sentence(text):
         ),
         ("train: " + "[" * 5000, "nested too deeply"),
         ("#" * 2**21, "over 1 MiB"),
+        ("trian:\n", "line 1: there is no setting `trian`"),
+        ("train.steps: 5", "must be written in its section"),
+        ("source: ~nobody9/x", "no such user"),
+        ("train: {seed: 1}\n---\n", "line 2: a second document"),
         ("train: {seed: 2020-13-45}", "train.seed"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_mistakes_and_excesses_are_refused_with_their_line(text, message):
     with pytest.raises(UserError, match=message):

@@ -126,7 +126,7 @@ def write(files, root="données 1"):
     return Path(root)
 
 
-@pytest.mark.parametrize(("split", "images"), [("train", TRAIN), ("validation", VAL)])
+@pytest.mark.parametrize(("split", "images"), [(None, TRAIN), ("validation", VAL)])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_labels_and_pixels(form, split, images):
     source = open_source(write(FORMS[form]()), split)
@@ -158,7 +158,7 @@ def test_the_command_makes_the_same_latents_of_them_and_scores_against_them(dit,
 
 def test_an_unlabelled_set_is_one_class_but_imagenets_validation_set_needs_its_labels():
     pictures = {f"{n}.png": encoded(picture(n), "PNG") for n in range(3)}
-    shards = {f"part-{name}.tar": tar({name: content}) for name, content in pictures.items()}
+    shards = {f"part-{name[0]}.tar": tar({name: content}) for name, content in pictures.items()}
     for source in (
         write(pictures, "a"),
         write({"x.zip": zipped({f"x/{k}": v for k, v in pictures.items()})}, "b"),
@@ -195,6 +195,24 @@ def test_other_data_sets_keep_their_own_classes():
         (lambda: {"a.tar": tar({"a.jpg": b"", "a.cls": b"cat"})}, "not a whole number"),
         (lambda: {"a.tar": tar({"a.jpg": b"", "a.cls": b"1", "b.jpg": b""})}, "b.jpg has no label"),
         (lambda: {"a.tar": tar({"a.jpg": b"", "a.cls": b"99999999999"})}, "count the classes"),
+        (lambda: flat(VAL, "val/") | devkit(), "no train split"),
+        (lambda: {"validation-0.parquet": parquet(VAL)}, "no train split"),
+        (lambda: {"a.zip": zipped(by_class(VAL, "val/"))}, "no train split"),
+        (
+            lambda: {"train-0.parquet": parquet(TRAIN), "extra-0.parquet": parquet(VAL)},
+            "which extra-0.parquet belongs to",
+        ),
+        (lambda: {"train-0-of-2.parquet": parquet(TRAIN)}, "Finish the download"),
+        (
+            lambda: {"full/train-0.parquet": parquet(TRAIN), "small/train-0.parquet": parquet(TRAIN)},
+            "not shards of one set",
+        ),
+        (lambda: {"cat.zip": zipped(flat(VAL)), "dog.zip": zipped(flat(VAL))}, "If each is a class"),
+        (lambda: {"1.tar": tar(by_class(TRAIN)), "2.tar": tar(by_class(TRAIN))}, "twice"),
+        (lambda: {"1.tar": shard(TRAIN), "2.tar.gz": b"0"}, "plain .tar"),
+        (lambda: {"a.tar": tar({"a.jpg": b"", "a.seg.png": b"", "a.cls": b"1"})}, "several images"),
+        (lambda: {f"{name}/a.png": b"" for name in ("train", "val", "a", "b", "c")}, "holds splits"),
+        (lambda: {f"{name}2017/a.png": b"" for name in ("train", "val", "unlabeled")}, "holds splits"),
         (lambda: class_tars() | {"n01443537/a.JPEG": b""}, "partly unpacked"),
         (lambda: flat(VAL) | {"LOC_val_solution.csv": b"a;b\n1;2"}, "as it came"),
         (
@@ -206,6 +224,45 @@ def test_other_data_sets_keep_their_own_classes():
 def test_what_is_broken_or_unclear_is_refused_by_its_cause(files, cause):
     with pytest.raises(UserError, match=cause):
         open_source(write(files()))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        lambda: FORMS["folders"]() | {"ILSVRC2012_img_val.tar": tar(flat(VAL))},
+        lambda: flat(VAL, "val/") | {"train.tar": tar(class_tars())},
+        lambda: by_class(TRAIN) | {"backup.zip": zipped(by_class(VAL)) * 20, "embeddings.parquet": b"0"},
+        lambda: flat(TRAIN, "images/"),
+        lambda: {"train-0.parquet": parquet(TRAIN), "eval-0.parquet": parquet(VAL), "assets/logo.png": b"0"},
+        lambda: {
+            "a.tar": shard(
+                {f"{split}/{name}": x for split, own in (("train", TRAIN), ("val", VAL)) for name, x in own.items()}
+            )
+        },
+    ],
+)
+def test_leftovers_and_other_splits_never_stand_in_for_the_training_set(files):
+    source = open_source(write(files()))
+    assert dict(zip(source.keys(), (entry.label for entry in source.entries), strict=True)) == {
+        name: LABELS[wnid] for name, (wnid, _) in TRAIN.items()
+    }
+
+
+def test_a_split_that_is_asked_for_must_be_found_and_classes_may_be_named_like_one():
+    for source in (write(FORMS["original"]()) / "ILSVRC2012_img_train.tar", write(by_class(TRAIN), "train")):
+        with pytest.raises(UserError, match="named as its validation split"):
+            open_source(source, "validation")
+    assert len(open_source(write({"freight_train/a.png": b"", "steam_train/b.png": b""}, "rail")).classes) == 2
+
+
+def test_an_archive_is_listed_once_until_it_changes(monkeypatch):
+    file = write({"a.tar": tar(class_tars())}) / "a.tar"
+    entries = open_source(file).entries
+    with monkeypatch.context() as patch:
+        patch.setattr("pipeline.sources.contents.tar_members", None)
+        assert open_source(file).entries == entries
+    file.write_bytes(tar(by_class(VAL)))
+    assert len(open_source(file).entries) == 3
 
 
 def test_a_damaged_image_in_an_archive_is_named():

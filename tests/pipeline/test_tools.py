@@ -31,6 +31,7 @@ def test_what_was_fetched_is_found_offline_and_what_was_not_is_named(dit, monkey
     error = dit.refuses("fetch", "quickstart")
     assert "sd-vae-ft-ema" in error
     assert "dinov2-small" in error
+    assert "missing.pt does not exist" in dit.refuses("fetch", "quickstart", "--train.init-from=missing.pt")
     assert "dit fetch" in dit.refuses("run", "quickstart", out="out")
     assert not Path("out").exists()
 

@@ -1,0 +1,120 @@
+"""The images in a set of archives. A tar has no table of contents, so each takes a read, and they are cached."""
+
+import os
+import zipfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from infra.background import ahead
+from infra.errors import Fault, UserError
+from infra.storage.files import Location, atomic
+from infra.telemetry.terminal import progress, say
+from pipeline.manifests import fingerprint
+from pipeline.settings.site import cache_folder
+from pipeline.sources import imagenet
+from pipeline.sources.listing import IMAGE_SUFFIXES, is_visible
+from pipeline.sources.members import Member, tar_members, zip_members
+from pipeline.sources.source import NO_LABEL
+
+_ARCHIVES = (".tar", ".zip")
+_READERS = 16
+_LONGEST_LABEL_BYTES = 18
+_CACHE_VERSION = 1
+
+
+class Contents(NamedTuple):
+    names: list[str]
+    labels: np.ndarray
+    places: np.ndarray
+    """For each image, the number of its archive, and its `Member` without the name."""
+
+
+class _Part(NamedTuple):
+    """An archive, or a tar inside one."""
+
+    number: int
+    file: Location
+    folder: str
+    """That it stands for, if it is named by a wnid or lies inside another."""
+    is_zip: bool = False
+    within: Member | None = None
+
+
+def contents_of(files: dict[str, Location]) -> Contents:
+    versions = [(name, str(file), (status := file.stat()).st_size, status.st_mtime_ns) for name, file in files.items()]
+    cache = cache_folder() / "contents" / f"{fingerprint(_CACHE_VERSION, versions)}.npz"
+    with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(cache) as stored:
+        return Contents(os.fsdecode(stored["names"].tobytes()).split("\0")[:-1], stored["labels"], stored["places"])
+    found = _read([_whole(number, name, file) for number, (name, file) in enumerate(files.items())])
+    names = [name for each in found for name in each.names]
+    labels, places = np.concatenate([each.labels for each in found]), np.concatenate([each.places for each in found])
+    with suppress(Fault), atomic(cache) as file:
+        np.savez(
+            file, names=np.frombuffer(os.fsencode("\0".join([*names, ""])), np.uint8), labels=labels, places=places
+        )
+    return Contents(names, labels, places)
+
+
+def _whole(number: int, name: str, file: Location) -> _Part:
+    stem = PurePosixPath(name).stem
+    return _Part(number, file, f"{stem}/" if stem in imagenet.labels() else "", name.lower().endswith(".zip"))
+
+
+def _read(parts: list[_Part]) -> list[Contents]:
+    found, inner = [], []
+    with progress("Listing archives", len(parts), show=len(parts) > 100) as advance:
+        for contents, tars in ahead(_list, parts, threads=_READERS, depth=2 * _READERS):
+            found.append(contents)
+            inner += tars
+            advance(1)
+    return found + _read(inner) if inner else found
+
+
+def _list(part: _Part) -> tuple[Contents, list[_Part]]:
+    number, file, folder, is_zip, within = part
+    place = f"{file}: {within.name}" if within else str(file)
+    start, size = (within.offset, within.size) if within else (0, file.stat().st_size)
+    with file.open("rb", buffering=0) if isinstance(file, Path) else file.open("rb") as stream:
+        listed = zip_members(stream, place) if is_zip else tar_members(stream, start, start + size, place)
+        members = [member for member in listed if is_visible(member.name)]
+        labels = {
+            _key(each.name): _label(each, stream, place)
+            for each in members
+            if each.name.endswith(".cls") and not is_zip
+        }
+    images = [member for member in members if member.name.lower().endswith(IMAGE_SUFFIXES)]
+    tars = [member for member in members if member.name.endswith(_ARCHIVES)]
+    if deep := [each.name for each in tars if within or is_zip or each.name.endswith(".zip")]:
+        raise UserError(
+            f"{place}: {deep[0]} is nested too deeply: only tars directly inside a tar are read. Unpack it first."
+        )
+    if labels and len({_key(each.name) for each in images}) < len(images):
+        raise UserError(f"{place} has samples of several images, so it is not clear which the label is of.")
+    if not (number or within):
+        _tell_of_others(place, (each.name for each in members))
+    own_labels = np.array([labels.get(_key(each.name), NO_LABEL) if labels else NO_LABEL for each in images], np.int64)
+    places = np.array([(number, *each[1:]) for each in images], np.int64).reshape(-1, len(Member._fields))
+    inner = [_Part(number, file, f"{each.name[:-4]}/", within=each) for each in tars]
+    return Contents([folder + each.name for each in images], own_labels, places), inner
+
+
+def _tell_of_others(place: str, names: Iterable[str]) -> None:
+    if others := [name for name in names if not name.lower().endswith((*IMAGE_SUFFIXES, *_ARCHIVES, ".cls", ".json"))]:
+        say(f"Passed over {len(others):,} files in {place} that are not named as images, such as {others[0]}.")
+
+
+def _key(name: str) -> str:
+    """webdataset's: up to the first dot of the last part."""
+    folder, slash, last = name.rpartition("/")
+    return folder + slash + last.partition(".")[0]
+
+
+def _label(member: Member, stream: IO[bytes], place: str) -> int:
+    stream.seek(member.offset)
+    if not (text := stream.read(min(member.size, _LONGEST_LABEL_BYTES)).strip()).removeprefix(b"-").isdigit():
+        raise UserError(f"{place}: {member.name} holds {text!r}, which is not a whole number.")
+    return max(int(text), NO_LABEL)
