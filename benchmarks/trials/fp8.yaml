@@ -1,11 +1,11 @@
-# The first trial of recipes.yaml again in fp8, and both runs sampled in both precisions from the same seeds.
+# The paper's recipe in bf16 and in fp8, each sampled in both precisions from the same seeds.
+# The rate is a third of that in recipes.yaml, at which this seed diverged.
 base: small.yaml
 data: latents
-train: {learning_rate: 4.5e-3}
-runs: [recipes/paper-0]
+train: {learning_rate: 1.5e-3}
 
 trials:
-  - {name: trained in fp8, train: {precision: fp8}}
+  train.precision: [bf16, fp8]
 
 evaluations:
   sample.precision: [bf16, fp8]
