@@ -73,16 +73,17 @@ class Case:
 
 
 Shapes = list[dict[str, Any]]
-_ODD: Shapes = [{"model": "L/4", "batch": 7}, {"model": "XL/2" if ON_GPU else "S/2", "size": 512, "batch": 3}]
+_L4, _AT_512 = {"model": "L/4", "batch": 7}, {"size": 512, "batch": 3}
 _TEXT: Shapes = [{}, {"vocabulary": 151_936, "text_batch": 7}]
 _TENFOLD: Shapes = [{}, {"count": 10 * Case.count}]
 SHAPES: dict[str, Shapes] = {
+    # Training L/4 takes more memory than a small machine has.
     "train": [
         {},
-        *([{"batch": 8}, {"batch": 128}, {"model": "B/2"}] if ON_GPU else [{"model": "B/4", "batch": 7}]),
-        *_ODD,
+        _AT_512,
+        *([{"batch": 8}, {"batch": 128}, {"model": "B/2"}, _L4] if ON_GPU else [_L4 | {"model": "B/4"}]),
     ],
-    "sample": [{}, *_ODD],
+    "sample": [{}, _AT_512, _L4],
     "encode": [{"size": 64, "count": 16 * Case.count}, {}, {"size": 512, "count": Case.count // 4}],
     "decode": [{"size": 64, "count": 8 * Case.count}, {"count": Case.count // 2}],
     "train-text": _TEXT,

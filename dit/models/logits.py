@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from dit.kernels.tuning import Tuning
 from dit.kernels.vocabulary import KERNELS, slope_and_surprisal, softmax, softmax_and_entropy
 
-LOGITS_AT_ONCE = {"cuda": 400_000_000, "cpu": 128_000_000}
+LOGITS_AT_ONCE = {"cuda": 400_000_000, "cpu": 32_000_000}
+_MOST_KEPT_LOGITS = 128_000_000
 _ALIGNMENT = 64  # products are much slower with an odd number of words
 _IMPOSSIBLE = -1e30
 
@@ -99,7 +100,7 @@ class Logits:
         return max(64, LOGITS_AT_ONCE[self.features.device.type] // len(self.vocabulary.bias) // 64 * 64)
 
     def _by_chunks(self, reduce: Callable, tokens: Tensor | None = None, constants: tuple = ()) -> tuple[Tensor, ...]:
-        """Of several chunks, a backward pass makes each one's logits again."""
+        """Unless there are few logits in all, a backward pass makes each chunk's again."""
         vocabulary, shape = self.vocabulary, self.features.shape[:2]
         weights = (vocabulary.matrix, vocabulary.bias, vocabulary.codebook)
         run: Callable = _compiled(_reduce_chunk) if vocabulary.tuning.compile else _reduce_chunk
@@ -112,7 +113,7 @@ class Logits:
             *([None] * count if x is None else x.split(self._chunk_tokens) for x in by_token), strict=True
         ):
             arguments = (reduce, constants, *weights, *chunk)
-            if torch.is_grad_enabled() and count > 1:
+            if torch.is_grad_enabled() and shape.numel() * len(vocabulary.bias) > _MOST_KEPT_LOGITS:
                 results.append(checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False))
             else:
                 results.append(run(*arguments))

@@ -142,7 +142,7 @@ def test_calibration_is_bounded_and_the_gate_runs_from_unsure_to_sure():
     kappa = text_model("R6").calibration(condition)
     assert (kappa.min().item(), kappa.max().item()) == pytest.approx((0.5, 2))
     codes = 1 + torch.rand(8, 4)
-    vocabulary = Vocabulary.of(torch.eye(8), torch.zeros(8), codes, joined=False, compile=False)
+    vocabulary = Vocabulary.of(torch.eye(8), torch.zeros(8), codes, joined=False, tuning=Tuning())
     unsure, sure = Logits(vocabulary, torch.stack([torch.zeros(8), 1e4 * torch.eye(8)[3]])[None]).gated_estimate()[0]
     assert unsure.abs().max() < 1e-6
     assert torch.equal(sure, codes[3])
@@ -179,6 +179,15 @@ class LargestTensor(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         self.values = max([self.values] + [x.numel() for x in tree_leaves(result) if torch.is_tensor(x)])
         return result
+
+
+def test_making_the_logits_again_gives_the_same_gradients(monkeypatch):
+    model, loss = text_model("R7", "plaid"), PlaidLoss(11, torch.zeros(5, dtype=torch.float64))
+    expected = gradients(model, loss(model, text_batch(11))["loss"])
+    monkeypatch.setitem(head.LOGITS_AT_ONCE, "cpu", 1)
+    monkeypatch.setattr(head, "_MOST_KEPT_LOGITS", 0)
+    ours = gradients(model, loss(model, text_batch(11))["loss"])
+    assert max(relative_error(ours[name], expected[name]) for name in expected) < 1e-4
 
 
 @pytest.mark.parametrize("formulation", ["langflow", "plaid"])

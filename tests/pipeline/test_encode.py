@@ -65,10 +65,7 @@ def test_real_latents_equal_diffusers_in_both_views_and_decode_to_their_image(di
     assert relative_error(moments[0, 0].flip(-1), moments[1, 0]) > 0.2
 
     expected = (
-        (127.5 * reference.decode(moments[:1, 0] / 0.18215).result().sample + 128)
-        .clamp(0, 255)
-        .byte()
-        .permute(0, 2, 3, 1)
+        (127.5 * reference.decode(moments[:1, 0] / 0.18215).sample + 128).clamp(0, 255).byte().permute(0, 2, 3, 1)
     )
     for mixed, grey_levels in ((False, 0.01), (True, 0.5)):
         decoded = VAE(DEFAULT_VAE, 0.18215, torch.device("cpu"), mixed=mixed).decode(moments[:1, 0]).result()

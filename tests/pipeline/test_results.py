@@ -33,6 +33,7 @@ def write_run(folder, model="S/2", steps=400_000, **changes):
         "model": DiTConfig(**PAPER_MODELS[model]).model_dump(),
         "train": TrainSettings().model_dump(mode="json"),
         "data": {"images": 1_281_167},
+        "ranks": 8,
     }
     write_json(
         Path(folder, "run/settings.json"), {"format_version": 1, "kind": "run", "settings": merge(settings, changes)}

@@ -63,13 +63,15 @@ def test_a_run_killed_at_any_moment_resumes_bit_for_bit(dit, recipe, latents):
 
 
 DIES_WHILE_SAVING_STEP_10 = """
-import os
+import os, time
 from pipeline.cli.main import main
 from pipeline.training import checkpoints
 
 def save_and_die(tensors, file, metadata, save=checkpoints.save_file):
     save(tensors, file, metadata)
     if file.parent.name == "step-00000010" and not metadata:
+        while not (file.parent / "raw.safetensors").exists():  # another thread is writing it
+            time.sleep(0.01)
         os.kill(os.getpid(), 9)
 
 checkpoints.save_file = save_and_die
