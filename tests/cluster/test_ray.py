@@ -50,8 +50,8 @@ def test_the_doctor_and_odd_paths_under_ray(site, command, source, tiny_vae, lat
         command("doctor"),
         command("encode", "l'été $(x)/", "it's out/", size=32, vae=tiny_vae, shard_size=12, ranks_per_node=1),
     )
-    assert "2 ranks agree" in doctor.communicate()[0]
-    assert (doctor.returncode, encode.wait()) == (0, 0)
+    assert "2 ranks agree" in doctor.stdout.read()
+    assert (doctor.wait(), encode.wait()) == (0, 0)
     assert read_json("it's out/manifest.json") == read_json(latents / "manifest.json")
 
 
