@@ -12,7 +12,7 @@ class ExactDiT(DiTTransformer2DModel):
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         for block in self.transformer_blocks:
-            # diffusers spaces the timestep frequencies by 1/127, not 1/128, which moves the output by a fifth.
+            # diffusers spaces the timestep frequencies by 1/127, not 1/128, which changes the output.
             block.norm1.emb.time_proj.downscale_freq_shift = 0
 
     def forward(self, hidden_states: Any, timestep: Any = None, class_labels: Any = None, **options: Any) -> Any:

@@ -26,9 +26,8 @@ class Initial:
 
     @classmethod
     def of(cls, location: Location, wanted: Description) -> Self:
-        is_papers = wanted.model.width in [
-            size.width for size in SIZES.values()
-        ]  # then an authors' file implies its heads
+        # At one of the paper's widths, an authors' file implies its heads.
+        is_papers = any(size.width == wanted.model.width for size in SIZES.values())
         weights = identify(fetched(location), step=None, ema=True, heads=None if is_papers else wanted.model.heads)
         found = weights.description
         if type(found.model) is not type(wanted.model):
