@@ -68,10 +68,8 @@ def sample(case: Case, scratch: Path) -> Iterator[Row]:
 
 def decode(case: Case, scratch: Path) -> Iterator[Row]:
     """`dit sample` with a model of next to no work, to finished shards of PNG. As a flow, it gives latents near 1."""
-    config, vae = (
-        case.config.model_copy(update={"depth": 1, "width": 16, "heads": 1, "objective": "flow"}),
-        inputs.vae(scratch, case),
-    )
+    config = case.config.model_copy(update={"depth": 1, "width": 16, "heads": 1, "objective": "flow"})
+    vae = inputs.vae(scratch, case)
     ours = sample_rate(case, scratch, inputs.weights(scratch, config), case.count // SHARDS, 2, "--decoder", vae)
     limit = ceiling(costs.evaluation_gflops(config, SampleSettings(count=1, steps=2)))
     baseline = steady(baselines.coding, case, vae, "decode")

@@ -47,10 +47,8 @@ def genppl(case: Case, scratch: Path) -> Iterator[Row]:
     prose = " ".join(documents)
     texts = list(islice(cycle(prose[at:][:_CHARACTERS] for at in range(0, 400_000, _CHARACTERS)), case.count))
     baseline = isolated(text_baselines.perplexity, _SCORER, texts)  # first, so that it is this side which downloads
-    ours, tokens = (
-        run_dit("genppl", inputs.json_lines(scratch / "texts.jsonl", texts), "--scorer", _SCORER),
-        baseline.result[1],
-    )
+    ours = run_dit("genppl", inputs.json_lines(scratch / "texts.jsonl", texts), "--scorer", _SCORER)
+    tokens = baseline.result[1]
     limit = ceiling(_GPT2_GFLOPS_A_TOKEN, fp32=True)
     yield Row(
         f"`dit genppl` by GPT-2, {case.count:,} texts: tokens", whole(ours, tokens), whole(baseline, tokens), limit

@@ -33,10 +33,8 @@ def train_text(case: Case, scratch: Path) -> Iterator[Row]:
 
 
 def sample_text(case: Case, scratch: Path) -> Iterator[Row]:
-    weights, flags = (
-        inputs.weights(scratch, case.text_config),
-        ("--batch", case.text_batch, "--decoder", EMBEDDED_TOKENIZER),
-    )
+    weights = inputs.weights(scratch, case.text_config)
+    flags = ("--batch", case.text_batch, "--decoder", EMBEDDED_TOKENIZER)
     ours = sample_rate(case, scratch, weights, case.text_batch, 4 * case.steps, *flags)
     baseline = steady(baselines.sampling, case)
     yield Row(f"Sampling {case.text_title}: sequence-calls", ours, baseline, ceiling(case.text_config.gflops))

@@ -147,14 +147,10 @@ def test_the_default_run_resumes_and_samples(dit, recipe, latents, trained):
 def test_text_gradients_equal_the_plain_models_and_a_step_never_waits(formulation):
     def check(rank):
         model = text_model("R7", formulation, vocabulary=1001, width=128, heads=2).to(CUDA)
-        batch, moments = (
-            TextBatch(*(x.to(CUDA) for x in text_batch(16))),
-            torch.zeros(5, dtype=torch.float64, device=CUDA),
-        )
-        loss, named = (
-            LangFlowLoss(16) if formulation == "langflow" else PlaidLoss(16, moments),
-            dict(model.named_parameters()),
-        )
+        batch = TextBatch(*(x.to(CUDA) for x in text_batch(16)))
+        moments = torch.zeros(5, dtype=torch.float64, device=CUDA)
+        loss = LangFlowLoss(16) if formulation == "langflow" else PlaidLoss(16, moments)
+        named = dict(model.named_parameters())
         expected = dict(zip(named, torch.autograd.grad(loss(model, batch)["loss"], list(named.values())), strict=True))
         adamw = AdamW(betas=(0.0, 0.999), apart=dict.fromkeys(model.float32_names(), Apart()))
         model.cpu().tune(Tuning(compile=True))

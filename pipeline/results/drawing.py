@@ -92,10 +92,8 @@ def strip(samples: Location) -> Strip | None:
             if manifest["kind"] == "texts":
                 return Strip(samples.name, manifest["settings"], text=(samples / texts.PREVIEW).read_bytes().decode())
             preview, size = Image.open(io.BytesIO((samples / PREVIEW).read_bytes())), manifest["settings"]["size"]
-            count, columns = (
-                min(_STRIP_IMAGES, manifest["count"], preview.width * preview.height // size**2),
-                preview.width // size,
-            )
+            count = min(_STRIP_IMAGES, manifest["count"], preview.width * preview.height // size**2)
+            columns = preview.width // size
             side = min(size, _LARGEST_THUMBNAIL)
             row = Image.new("RGB", (_STRIP_IMAGES * side, side), "white")
             for index in range(count):

@@ -70,10 +70,8 @@ class Images(Medium):
 
         def make(rows: Tensor) -> Iterator[Example]:
             assert settings.sampler
-            labels, random = (
-                choose_labels(settings, self.description, rows),
-                RowRandom.of(rows.to(device), "sample", settings.seed),
-            )
+            labels = choose_labels(settings, self.description, rows)
+            random = RowRandom.of(rows.to(device), "sample", settings.seed)
             latents = generate_latents(model, labels.to(device), random, settings.sampler, settings.steps, guidance)
             return _examples(rows, labels, vae.decode(latents))
 

@@ -64,10 +64,8 @@ def _keys(node: yaml.Node) -> Iterator[tuple[tuple[str, ...], int]]:
 
 def line_of(file: Path, name: str) -> int | None:
     """Of a dotted setting. In a sweep's lists it may stand below other keys."""
-    root, parts = (
-        yaml.compose(file.read_bytes(), _Loader),
-        tuple(part for part in name.split(".") if not part.isdecimal()),
-    )
+    root = yaml.compose(file.read_bytes(), _Loader)
+    parts = tuple(part for part in name.split(".") if not part.isdecimal())
     found = [(len(path), line) for path, line in (_keys(root) if root else ()) if path[-len(parts) :] == parts]
     return min(found)[1] or None if found else None
 

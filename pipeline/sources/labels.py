@@ -52,10 +52,8 @@ def _stored(source: Source, location: Location) -> Labelled:
 
 
 def _by_name(entries: list[Entry], location: Location, file: Location | None) -> Labelled:
-    names, classes = (
-        [entry.name.rpartition("/")[2].partition(".")[0] for entry in entries],
-        list(imagenet.classes().values()),
-    )
+    names = [entry.name.rpartition("/")[2].partition(".")[0] for entry in entries]
+    classes = list(imagenet.classes().values())
     if file or any(map(imagenet.VALIDATION_NAME.fullmatch, names)):
         file = file or imagenet.find_validation_labels(location)
         known = imagenet.validation_labels(file)

@@ -16,10 +16,8 @@ from pipeline.sources.pixels import open_image
 from pipeline.sources.source import NO_LABEL, Entry, PackedSource
 from pipeline.text.readers import parquet_file
 
-_IMAGE_COLUMNS, _LABEL_COLUMNS = (
-    ("image", "img"),
-    ("label", "labels", "fine_label", "cls", "class", "class_id", "target"),
-)
+_IMAGE_COLUMNS = ("image", "img")
+_LABEL_COLUMNS = ("label", "labels", "fine_label", "cls", "class", "class_id", "target")
 _ONE_READER = threading.Lock()  # or each decoding thread would read the same row group
 
 

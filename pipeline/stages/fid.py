@@ -48,10 +48,8 @@ class Score(Scoring):
         split, skipped = settings.reference_split, set[str]()
         if self.encoded_as:
             encoded = ShardManifest.read(self.encoded_as, "latents")
-            split, skipped = (
-                split or encoded.settings.get("split"),
-                {name for each in encoded.shards for name in each.skipped},
-            )
+            split = split or encoded.settings.get("split")
+            skipped = {name for each in encoded.shards for name in each.skipped}
         reference = open_reference(self.reference, samples.size, split, skipped)
         counts = {"samples": samples.count, "reference": reference.count}
         return Plan(settings.model_dump(mode="json") | counts, partial(self._score, samples, reference))

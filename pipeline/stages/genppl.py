@@ -84,10 +84,8 @@ def fetch_scorer(name: str) -> str:
 
 
 def _measure(samples: TextSet, settings: GenPPLSettings, length: int, rank: Rank) -> dict[str, Any]:
-    tokenizer, scorer = (
-        load_tokenizer(settings.scorer, reads_markers=True),
-        _load_scorer(settings.scorer).to(rank.device),
-    )
+    tokenizer = load_tokenizer(settings.scorer, reads_markers=True)
+    scorer = _load_scorer(settings.scorer).to(rank.device)
     context = min(genppl.CONTEXT, getattr(scorer.config, "max_position_embeddings", genppl.CONTEXT))
     rows = tokenizer.encode(samples.texts)
     windows = genppl.windows(rows, settings.counting, tokenizer.eos, length, context)

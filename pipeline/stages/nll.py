@@ -60,10 +60,8 @@ class Likelihood(Scoring):
         if not same or made["vocabulary"] > config.vocabulary:
             wanted = trained.tokenizer if trained else f"one of at most {config.vocabulary:,} tokens"
             raise UserError(f"{self.data} was made with {made['tokenizer']}, but the model's tokenizer is {wanted}.")
-        length, packing = (
-            settings.length or config.length,
-            settings.packing or (trained.packing if trained else "wrapped"),
-        )
+        length = settings.length or config.length
+        packing = settings.packing or (trained.packing if trained else "wrapped")
         sequences = Sequences(self.data, shards, length, packing, validation=True)
         if len(sequences) < 2:
             raise UserError(

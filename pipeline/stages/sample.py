@@ -95,10 +95,8 @@ class Sample(Job):
         how = f"{describe_sampling(pieces.output.settings)}, {settings.precision}"
         work = f"Sampling {todo:,} {medium.noun} from {self._weights.file}: {how}."
         say(work if todo else f"Writing {' and '.join(medium.exports(settings))}.")
-        sample, finish = (
-            partial(_sample, self._weights, medium, settings, tuning, pieces),
-            partial(self._finish, pieces),
-        )
+        sample = partial(_sample, self._weights, medium, settings, tuning, pieces)
+        finish = partial(self._finish, pieces)
         return Plan(pieces.output.settings, lambda launcher: pieces.make(launcher, sample, finish))
 
     @cached_property

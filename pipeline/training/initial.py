@@ -45,10 +45,8 @@ class Initial:
         ):
             raise UserError(f"{location} was trained with {found.tokens.tokenizer}. Tokenize the data with that.")
         names_differ = found.latents.class_names not in (None, wanted.latents.class_names)
-        has_other_classes, summary = (
-            names_differ or theirs.get("classes") != ours.get("classes"),
-            f"Starting from {weights.file}.",
-        )
+        has_other_classes = names_differ or theirs.get("classes") != ours.get("classes")
+        summary = f"Starting from {weights.file}."
         if has_other_classes:
             summary += " The classes differ, so it gets a new class table."
         elif "classes" in ours and not found.latents.class_names:

@@ -46,10 +46,8 @@ def test_the_third_command_runs_the_scaling_study(dit, source, tiny_vae, tmp_pat
 def test_the_doctor_and_odd_paths_under_ray(site, command, source, tiny_vae, latents):
     Path("l'été $(x)").symlink_to(source)
     site(launcher="ray", ranks_per_node=2, runs="my runs é/")
-    doctor, encode = (
-        command("doctor"),
-        command("encode", "l'été $(x)/", "it's out/", size=32, vae=tiny_vae, shard_size=12, ranks_per_node=1),
-    )
+    doctor = command("doctor")
+    encode = command("encode", "l'été $(x)/", "it's out/", size=32, vae=tiny_vae, shard_size=12, ranks_per_node=1)
     assert "2 ranks agree" in doctor.stdout.read()
     assert (doctor.wait(), encode.wait()) == (0, 0)
     assert read_json("it's out/manifest.json") == read_json(latents / "manifest.json")

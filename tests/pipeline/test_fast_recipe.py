@@ -137,10 +137,8 @@ def test_the_report_plots_both_objectives_against_gpu_hours(dit, trained, fast_r
             )
             dit.ok("fid", samples, source, features="dinov2-small", reference_count=2)
     dit.ok("report", "out")
-    page, rows = (
-        Path("out/report.html").read_text(),
-        list(csv.DictReader(Path("out/report.csv").read_text("utf-8-sig").splitlines())),
-    )
+    page = Path("out/report.html").read_text()
+    rows = list(csv.DictReader(Path("out/report.csv").read_text("utf-8-sig").splitlines()))
     assert "GPU-hours" in page
     assert "2 DDPM or Euler steps" in page
     assert len(rows) == 4

@@ -80,11 +80,9 @@ def _forward(
     HEADS: tl.constexpr, HALF: tl.constexpr, HEADS_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ):  # fmt: skip
     WIDTH: tl.constexpr = 2 * HALF * HEADS
-    row, heads, features = (
-        tl.program_id(0).to(tl.int64),
-        tl.arange(0, HEADS_BLOCK)[:, None],
-        tl.arange(0, HALF_BLOCK)[None, :],
-    )
+    row = tl.program_id(0).to(tl.int64)
+    heads = tl.arange(0, HEADS_BLOCK)[:, None]
+    features = tl.arange(0, HALF_BLOCK)[None, :]
     tile, inside = heads * 2 * HALF + features, (heads < HEADS) & (features < HALF)
     for which in tl.static_range(3):
         first, second = _halves(qkv + (3 * row + which) * WIDTH + tile, inside, HALF)
@@ -103,11 +101,9 @@ def _backward(
     ROWS: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, HEADS_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ):  # fmt: skip
     WIDTH: tl.constexpr = 2 * HALF * HEADS
-    part, heads, features = (
-        tl.program_id(0).to(tl.int64),
-        tl.arange(0, HEADS_BLOCK)[:, None],
-        tl.arange(0, HALF_BLOCK)[None, :],
-    )
+    part = tl.program_id(0).to(tl.int64)
+    heads = tl.arange(0, HEADS_BLOCK)[:, None]
+    features = tl.arange(0, HALF_BLOCK)[None, :]
     tile = heads * 2 * HALF + features
     for which in tl.static_range(3):
         first_sum = tl.zeros((HEADS_BLOCK, HALF_BLOCK), tl.float32)
