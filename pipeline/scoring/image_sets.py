@@ -17,7 +17,7 @@ from infra.errors import UserError
 from infra.storage.files import Location
 from pipeline.folders import SETTINGS
 from pipeline.manifests import MANIFEST, fingerprint
-from pipeline.settings.images import Split
+from pipeline.settings.splits import Split
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.images import PREVIEW, read_images
 from pipeline.sources.opening import open_source

@@ -4,21 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from dit.models.config import (
-    PIXELS_PER_LATENT,
-)
+from dit.models.config import PIXELS_PER_LATENT
 from dit.weights.native import DEFAULT_VAE
 from pipeline.settings.base import AnyPath, LocalPath, Settings
+from pipeline.settings.splits import Split
 from pipeline.settings.tuned import Tuned
 
 ImageSize = Annotated[int, Field(gt=0, le=2048, multiple_of=PIXELS_PER_LATENT)]
-Split = Literal["train", "validation", "test"]
-SPLITS: dict[str, Split] = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-"""By the words that name them."""
 
 
 class EncodeSettings(Tuned):

@@ -4,11 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from dit.models.config import (
-    SAMPLERS,
-    DiTConfig,
-    Sampler,
-)
+from dit.models.config import SAMPLERS, DiTConfig, Sampler
 from infra.errors import UserError
 from pipeline.settings.tuned import Precision, Tuned
 

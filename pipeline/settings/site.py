@@ -11,8 +11,9 @@ from infra.launch.placement import LauncherName
 from infra.launch.slurm.queue import seconds
 from infra.storage.files import Location
 from pipeline.settings.base import AnyPath, LocalPath, Settings, read_settings
-from pipeline.settings.images import SPLITS, EncodeSettings, FidSettings, Split
+from pipeline.settings.images import EncodeSettings, FidSettings
 from pipeline.settings.sampling import SampleSettings
+from pipeline.settings.splits import SPLITS, Split
 from pipeline.settings.text import EMBEDDED_PROSE, GenPPLSettings, TokenizeSettings
 from pipeline.settings.training import TrainSettings
 

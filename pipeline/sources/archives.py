@@ -1,9 +1,9 @@
 """Images in tars and zips: class folders, ImageNet's tar of tars, and webdataset shards."""
 
 import posixpath
-from collections import Counter
 from contextlib import AbstractContextManager
 from functools import cached_property
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -33,8 +33,10 @@ class ArchiveSource(PackedSource):
             # As the same files would be listed once unpacked, so that they give the same shards.
             order = sorted(range(len(names)), key=lambda index: names[index].replace("/", "\0"))
             names, rows = [names[index] for index in order], rows[order]
-            if "/" in "".join(names[:1]) and len(set(names)) < len(names):
-                raise UserError(f"{location} holds {Counter(names).most_common(1)[0][0]} twice. Give only one copy.")
+            # Bare names may repeat, as unlabelled shards often number their images from 0.
+            for name, following in pairwise(names):
+                if name == following and "/" in name:
+                    raise UserError(f"{location} holds {name} twice. Give only one copy.")
         places = contents.places[rows]
         entries = list(map(Entry, names, contents.labels[rows].tolist(), places[:, 1].tolist()))
         return cls(location, entries, [], list(files.values()), places)

@@ -4,7 +4,9 @@ import csv
 import io
 import re
 import tarfile
+import zipfile
 import zlib
+from contextlib import suppress
 from functools import cache
 
 from infra.errors import UserError
@@ -29,8 +31,8 @@ def labels() -> dict[str, int]:
     return {wnid: label for label, wnid in enumerate(classes())}
 
 
-def find_validation_labels(images: Location) -> Location:
-    """Kaggle's lie four folders above the images."""
+def find_validation_labels(images: Location, archives: list[Location]) -> Location:
+    """Kaggle's lie four folders above the images, which may be inside the same zip."""
     folders = [images.absolute(), images.resolve()]  # beside a link, or beside what it leads to
     for _ in range(4):
         folders += [folder.parent for folder in folders[-2:]]
@@ -38,6 +40,9 @@ def find_validation_labels(images: Location) -> Location:
         for name in _LABEL_FILES:
             if (folder / name).exists():
                 return folder / name
+    for archive in archives:
+        if _kaggle_csv_in(archive):
+            return archive
     raise UserError(
         f"{images} is ImageNet's validation set, whose labels come apart from it. "
         f"Put {_LABEL_FILES[1]} or Kaggle's {_LABEL_FILES[0]} beside it, or give either as --labels."
@@ -49,7 +54,8 @@ def validation_labels(file: Location) -> dict[str, int]:
     if not file.exists():
         raise UserError(f"{file} does not exist. Give the devkit, or Kaggle's {_LABEL_FILES[0]}.")
     try:
-        wnids = _from_kaggle(file) if file.suffix.lower() == ".csv" else _from_devkit(file)
+        table = file.read_bytes() if file.suffix.lower() == ".csv" else _kaggle_csv_in(file)
+        wnids = _from_devkit(file) if table is None else _from_kaggle(table)
         return {name: labels()[wnid] for name, wnid in wnids.items()}
     except (
         LookupError,
@@ -66,8 +72,15 @@ def validation_labels(file: Location) -> dict[str, int]:
         ) from None
 
 
-def _from_kaggle(file: Location) -> dict[str, str]:
-    rows = csv.DictReader(file.read_bytes().decode("utf-8-sig").splitlines())
+def _kaggle_csv_in(archive: Location) -> bytes | None:
+    if archive.is_file():  # not by its name: in the Hub's cache it has no extension
+        with suppress(zipfile.BadZipFile, KeyError), archive.open("rb") as stream:
+            return zipfile.ZipFile(stream).read(_LABEL_FILES[0])
+    return None
+
+
+def _from_kaggle(table: bytes) -> dict[str, str]:
+    rows = csv.DictReader(table.decode("utf-8-sig").splitlines())
     return {row["ImageId"].strip(): row["PredictionString"].split()[0] for row in rows}
 
 

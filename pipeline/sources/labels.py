@@ -7,7 +7,7 @@ from infra.errors import UserError
 from infra.storage.files import Location
 from infra.telemetry.terminal import say
 from pipeline.sources import imagenet
-from pipeline.sources.source import NO_LABEL, Entry, Source
+from pipeline.sources.source import NO_LABEL, Entry, PackedSource, Source
 from pipeline.sources.splits import not_classes, split_of
 
 MOST_CLASSES = 1_000_000
@@ -18,7 +18,7 @@ Labelled = tuple[list[int], list[str]]
 def with_labels(source: Source, location: Location, file: Location | None) -> Source:
     entries = source.entries
     if file or not (source.has_stored_labels or _has_class_folders(entries)):
-        labels, classes = _by_name(entries, location, file)
+        labels, classes = _by_name(source, location, file)
     else:
         labels, classes = _stored(source, location) if source.has_stored_labels else _by_folder(entries, location)
     labelled = [
@@ -28,10 +28,12 @@ def with_labels(source: Source, location: Location, file: Location | None) -> So
 
 
 def _has_class_folders(entries: list[Entry]) -> bool:
-    """One folder around images that bear ImageNet's names only wraps them."""
-    first, last = (entry.name.rpartition("/") for entry in (entries[0], entries[-1]))
-    is_named = imagenet.VALIDATION_NAME.match(first[2]) or imagenet.TRAINING_NAME.match(first[2])
-    if is_named and first[0] == last[0] and first[0] and first[0] not in imagenet.labels():
+    """One folder around ImageNet's files of several classes only wraps them."""
+    first, last = entries[0], entries[-1]
+    wnids = [imagenet.TRAINING_NAME.match(_stem(entry)) for entry in (first, last)]
+    are_mixed = imagenet.VALIDATION_NAME.match(_stem(first)) or len({wnid[0] for wnid in wnids if wnid}) > 1
+    folder, last_folder = (entry.name.rpartition("/")[0] for entry in (first, last))
+    if are_mixed and folder == last_folder and folder and folder not in imagenet.labels():
         return False
     return any("/" in entry.name for entry in entries)
 
@@ -42,20 +44,30 @@ def _stored(source: Source, location: Location) -> Labelled:
         raise UserError(f"In {location}, {source.entries[labels.index(NO_LABEL)].name} has no label, but others have.")
     if max(labels) >= (len(source.classes) or MOST_CLASSES):
         raise UserError(f"{location} has the label {max(labels):,}. Labels must count the classes from 0.")
-    name, wnids = source.entries[0].name.rpartition("/")[2], list(imagenet.classes())
-    looks_like_it = imagenet.VALIDATION_NAME.match(name) or (
-        labels[0] < len(wnids) and name.startswith(wnids[labels[0]])
-    )
-    if looks_like_it and max(labels) < len(wnids) and len(source.classes) in (0, len(wnids)):
+    if len(source.classes) in (0, len(imagenet.classes())) and _are_imagenets(source.entries):
         return labels, list(imagenet.classes().values())
     return labels, source.classes or [str(label) for label in range(max(labels) + 1)]
 
 
-def _by_name(entries: list[Entry], location: Location, file: Location | None) -> Labelled:
-    names = [entry.name.rpartition("/")[2].partition(".")[0] for entry in entries]
-    classes = list(imagenet.classes().values())
+def _are_imagenets(entries: list[Entry]) -> bool:
+    """Subsets such as ImageNet-100 keep the files' names, but number their classes afresh."""
+    wnids, labels = list(imagenet.classes()), {entry.label for entry in entries}
+    if max(labels) >= len(wnids):
+        return False
+    if imagenet.VALIDATION_NAME.match(_stem(entries[0])):  # these names say nothing of the class
+        return len(labels) == len(wnids) or len(labels) <= max(labels)
+    return all(_stem(entry).startswith(wnids[entry.label]) for entry in entries)
+
+
+def _stem(entry: Entry) -> str:
+    return entry.name.rpartition("/")[2].partition(".")[0]
+
+
+def _by_name(source: Source, location: Location, file: Location | None) -> Labelled:
+    names, classes = list(map(_stem, source.entries)), list(imagenet.classes().values())
     if file or any(map(imagenet.VALIDATION_NAME.fullmatch, names)):
-        file = file or imagenet.find_validation_labels(location)
+        archives = source.files if isinstance(source, PackedSource) else []
+        file = file or imagenet.find_validation_labels(location, archives)
         known = imagenet.validation_labels(file)
         if unknown := [name for name in names if name not in known]:
             raise UserError(f"{file} has no label for {unknown[0]}, which is in {location}.")
@@ -63,7 +75,7 @@ def _by_name(entries: list[Entry], location: Location, file: Location | None) ->
     if all(imagenet.TRAINING_NAME.match(name) and name[:9] in imagenet.labels() for name in names):
         return [imagenet.labels()[name[:9]] for name in names], classes
     say(f"{location} has no class folders or labels, so all its images are of one class.")
-    return [0] * len(entries), ["unlabelled"]
+    return [0] * len(names), ["unlabelled"]
 
 
 def _by_folder(entries: list[Entry], location: Location) -> Labelled:

@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 from infra.errors import UserError
 from infra.storage.files import Location
 from infra.telemetry.terminal import say
-from pipeline.settings.images import Split
 from pipeline.settings.site import EMBEDDED_SOURCE
+from pipeline.settings.splits import Split
 from pipeline.sources import imagenet
 from pipeline.sources.archives import ArchiveSource
 from pipeline.sources.embedded import EmbeddedSource

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from infra.errors import UserError
 from infra.storage.files import Location, subfolders_and_files
 from infra.telemetry.terminal import say
-from pipeline.settings.images import SPLITS, Split
+from pipeline.settings.splits import SPLITS, Split, splits_in
 
 KAGGLE = "ILSVRC/Data/CLS-LOC"
 PACKS = (".tar", ".zip", ".parquet")
@@ -14,8 +14,7 @@ _ORIGINAL = re.compile(r"ILSVRC2012_img_(train|val|test)\.tar")
 
 
 def split_of(name: str) -> Split | None:
-    """By a word in it, as in `validation-00003.parquet`."""
-    found = {SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLITS}
+    found = splits_in(name)
     return found.pop() if len(found) == 1 else None
 
 

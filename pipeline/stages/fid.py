@@ -17,8 +17,9 @@ from pipeline.manifests import fingerprint
 from pipeline.scoring.image_sets import ImageSet, open_image_set
 from pipeline.scoring.networks import STAND_IN, Network
 from pipeline.scoring.statistics import REFERENCE_POINTS, Extractor
-from pipeline.settings.images import FidSettings, Split
+from pipeline.settings.images import FidSettings
 from pipeline.settings.site import EMBEDDED_SOURCE
+from pipeline.settings.splits import Split
 from pipeline.shards.format import ShardManifest
 from pipeline.stages.scoring import Scoring
 

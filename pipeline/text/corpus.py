@@ -1,6 +1,5 @@
 """A listed set of text files, cut into parts that can be read independently."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,7 @@ from infra.errors import UserError
 from infra.storage.files import Location
 from infra.telemetry.terminal import say
 from pipeline.manifests import fingerprint
-from pipeline.settings.images import SPLITS
+from pipeline.settings.splits import splits_in
 from pipeline.settings.text import EMBEDDED_PROSE, TokenizeSettings
 from pipeline.sources.listing import list_files
 from pipeline.sources.source import DATA
@@ -25,7 +24,6 @@ _FORMATS: dict[str, Format] = {
     ".parquet": "parquet",
 }
 _PARTS_IN_A_SHARD = 16  # the part in which validation begins is read twice
-_TRAINING = {"train", "training"}
 _ABOUT_THE_DATA = ("readme", "license", "licence", "notice")
 
 
@@ -81,9 +79,8 @@ class Corpus:
 
 def _check_one_split(root: Location, names: list[str]) -> None:
     """Joined, a data set's test split would be trained on."""
-    words = {name: set(re.findall("[a-z]+", name.lower())) & SPLITS.keys() for name in names}
-    held_out = [name for name in names if words[name] - _TRAINING]
-    if held_out and all(words.values()) and len(held_out) < len(names):
+    held_out = [name for name in names if splits_in(name) - {"train"}]
+    if held_out and all(map(splits_in, names)) and len(held_out) < len(names):
         raise UserError(
             f"{root} holds training files, and others such as {held_out[0]}. Give a file or folder with only the "
             "training documents; the last of those are set aside for validation."

@@ -83,10 +83,10 @@ def parquet(images, labels=LABELS, **metadata):
     return buffer.getvalue()
 
 
-def shard(images):
+def shard(images, labels=LABELS):
     with webdataset.TarWriter(buffer := io.BytesIO()) as writer:
         for name, (wnid, content) in images.items():
-            writer.write({"__key__": name, "jpg": content, "cls": LABELS[wnid], "json": {"filename": name}})
+            writer.write({"__key__": name, "jpg": content, "cls": labels[wnid], "json": {"filename": name}})
     return buffer.getvalue()
 
 
@@ -101,7 +101,7 @@ FORMS = {
     "folders": lambda: by_class(TRAIN, "train/") | by_class(VAL, "val/"),
     "flat": lambda: flat(TRAIN, "train/") | flat(VAL, "val/") | devkit(),
     "kaggle": kaggle,
-    "kaggle zip": lambda: {"imagenet.zip": zipped(kaggle()), "LOC_val_solution.csv": kaggle()["LOC_val_solution.csv"]},
+    "kaggle zip": lambda: {"imagenet.zip": zipped(kaggle())},
     "parquet": lambda: (
         {f"data/train-{n}-of-2.parquet": parquet(half) for n, half in enumerate(HALVES)}
         | {
@@ -170,6 +170,19 @@ def test_an_unlabelled_set_is_one_class_but_imagenets_validation_set_needs_its_l
         open_source(write(flat(VAL), "val"))
     file = write(kaggle(), "elsewhere") / "LOC_val_solution.csv"
     assert [entry.label for entry in open_source(Path("val"), labels=file).entries] == [1, 291, 999]
+
+
+@pytest.mark.parametrize("images", [VAL, TRAIN | {"n01440764_1": ("n01440764", b"")}], ids=["validation", "train"])
+def test_a_renumbered_subset_does_not_take_imagenets_class_names(images):
+    images = dict(sorted(images.items()))
+    numbers = {wnid: number for number, wnid in enumerate(sorted({wnid for wnid, _ in images.values()}))}
+    source = open_source(write({"subset.tar": shard(images, numbers)}))
+    assert source.classes == [str(number) for number in numbers.values()]
+
+
+def test_a_named_folder_of_one_imagenet_class_is_that_one_class():
+    lions = {name: image for name, image in TRAIN.items() if name.startswith("n02129165")}
+    assert open_source(write(flat(lions, "lions/"))).classes == ["lions"]
 
 
 def test_other_data_sets_keep_their_own_classes():
