@@ -5,12 +5,12 @@ from functools import partial
 
 from dit.models.vae import vae_folder
 from pipeline.sampling.images import fetch_decoder
-from pipeline.sampling.weights import find_weights
 from pipeline.scoring.networks import Network
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.text import full_name
 from pipeline.stages.genppl import fetch_scorer
 from pipeline.text.tokenizer import load_tokenizer
+from pipeline.weights import find_weights
 
 
 def downloads(recipes: Iterable[Recipe]) -> dict[str, Callable[[], object]]:

@@ -15,6 +15,8 @@ from pipeline.manifests import MANIFEST, Kind, Stored
 
 SETTINGS = "settings.json"
 RECEIPTS = "pieces"
+RUN = "run"
+"""What `dit run` and sweeps call a run's folder. Its samples are beside it."""
 SAMPLES = "samples"
 """In a run, where the jobs that score it write. They hold leases of their own."""
 _RUN_MAY_CHANGE = (
@@ -50,6 +52,10 @@ _BEFORE_THEY_WERE_SETTINGS = {
 _RESULTS = (MANIFEST, f"{RECEIPTS}/[0-9]*.json", f"checkpoints/*/{MANIFEST}")
 
 
+def run_name(folder: Location) -> str:
+    return folder.parent.name if folder.name == RUN else folder.name
+
+
 def stored_settings(folder: Location, *kinds: Kind) -> dict[str, Any] | None:
     """The settings that the folder's results were made with. An attempt that left no result binds nobody."""
     if not (folder / SETTINGS).is_file():
@@ -74,9 +80,9 @@ class Output:
             names = [entry.name for entry in self.folder.iterdir()]
             if any(map(_is_content, names)) and SETTINGS not in names:  # another task may have just written it
                 raise UserError(f"{self.folder} already holds other files. Choose a new or empty folder.")
-        if differences := self._differences(stored_settings(self.folder, self.kind) or {}):
+        if differing := self._differences(stored_settings(self.folder, self.kind) or {}):
             raise UserError(
-                f"{self.folder} was made with other settings: {'; '.join(differences)}. "
+                f"{self.folder} was made with other settings: {'; '.join(differing)}. "
                 "Use the same settings, or another folder."
             )
 
@@ -112,11 +118,15 @@ class Output:
 
     def _differences(self, stored: dict[str, Any]) -> list[str]:
         before = _BEFORE_THEY_WERE_SETTINGS | flatten(stored) if stored else {}
-        return [
-            f"{name} is {json.dumps(before[name])} there and {json.dumps(value)} here"
-            for name, value in flatten(self.settings).items()
-            if name in before and before[name] != value and name not in self.may_change
-        ]
+        return differences(before, flatten(self.settings), self.may_change)
+
+
+def differences(there: dict[str, Any], here: dict[str, Any], may_differ: Collection[str]) -> list[str]:
+    return [
+        f"{name} is {json.dumps(there[name])} there and {json.dumps(value)} here"
+        for name, value in here.items()
+        if name in there and there[name] != value and name not in may_differ
+    ]
 
 
 def run_output(run: Location, settings: dict[str, Any]) -> Output:

@@ -17,7 +17,7 @@ from dit.randomness import RowRandom
 from infra.engine.memory import state_bytes
 from infra.engine.optimizer import AdamW, Apart
 from infra.engine.zero import Engine, Execution
-from pipeline.sampling.weights import prepare_for_sampling
+from pipeline.weights import prepare_for_sampling
 from tests.dit.toy import text_batch, text_model
 from tests.infra.engines import Problem
 from tests.support import joined, launch, losses, picture, random_model, read_shards, relative_error

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from dit.kernels.cross_entropy import ChunkedCrossEntropy
 from dit.kernels.tuning import Tuning
 from dit.kernels.vocabulary import KERNELS, slope_and_surprisal, softmax, softmax_and_entropy
 
@@ -86,7 +87,7 @@ class Logits:
         kernel = _compiled(slope_and_surprisal) if vocabulary.tuning.compile else slope_and_surprisal
         kernel = KERNELS[slope_and_surprisal] if vocabulary.tuning.kernels else kernel
         inputs = (self.features.flatten(0, 1), vocabulary.matrix, vocabulary.bias, tokens.flatten())
-        mean, surprisal = _CrossEntropy.apply(*inputs, vocabulary.trained_columns, self._chunk_tokens, kernel)
+        mean, surprisal = ChunkedCrossEntropy.apply(*inputs, vocabulary.trained_columns, self._chunk_tokens, kernel)
         return mean, surprisal.view(tokens.shape)
 
     def sparing_codebook(self, rows: Tensor) -> Self:
@@ -172,31 +173,3 @@ def _surprisal(logits: Tensor, _: Callable, tokens: Tensor) -> tuple[Tensor]:
 def _surprisal_and_estimate(logits: Tensor, mix: Callable, tokens: Tensor) -> tuple[Tensor, Tensor]:
     log_p = logits.float().log_softmax(1)
     return -log_p.gather(1, tokens[:, None])[:, 0], mix(log_p.exp())
-
-
-class _CrossEntropy(torch.autograd.Function):
-    """It takes each chunk's gradients while its logits are there: three products, where making them again is four."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor, tokens: Tensor, columns: int, chunk: int, kernel: Callable
-    ) -> tuple[Tensor, Tensor]:
-        matrix_slope = matrix.new_zeros(len(matrix), columns, dtype=torch.float32)
-        bias_slope = torch.zeros_like(bias, dtype=torch.float32)
-        surprisals, x_slopes = [], []
-        for rows, targets in zip(x.split(chunk), tokens.split(chunk), strict=True):
-            slope, surprisal = kernel(F.linear(rows, matrix, bias), targets)
-            surprisals.append(surprisal)
-            x_slopes.append(slope @ matrix)
-            matrix_slope += slope.T @ rows[:, :columns]
-            bias_slope += slope.sum(0)
-        ctx.save_for_backward(torch.cat(x_slopes), matrix_slope, bias_slope)
-        ctx.mark_non_differentiable(surprisal := torch.cat(surprisals))
-        return surprisal.mean(), surprisal
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x_slope, matrix_slope, bias_slope = ctx.saved_tensors
-        scale, untrained = upstream[0] / len(x_slope), x_slope.shape[1] - matrix_slope.shape[1]
-        slopes = [(slope.float() * scale).to(x_slope.dtype) for slope in (x_slope, matrix_slope, bias_slope)]
-        return slopes[0], F.pad(slopes[1], (0, untrained)), slopes[2], None, None, None, None

@@ -47,9 +47,8 @@ def config_of(model: DiTConfig | LangDiTConfig) -> dict[str, Any]:
         raise WeightsError("diffusers has no model like LangDiT, so this one cannot be exported.")
     lacking = [name for name in BLOCK_SWITCHES if getattr(model, name)]
     lacking += [f"{model.conditioning} conditioning"] * (model.conditioning != "adaln-zero")
-    lacking += ["flow matching"] * (model.objective == "flow") + [f"over {NULL_LABEL} classes"] * (
-        model.classes > NULL_LABEL
-    )
+    lacking += ["flow matching"] * (model.objective == "flow")
+    lacking += [f"over {NULL_LABEL} classes"] * (model.classes > NULL_LABEL)
     if lacking:
         raise WeightsError(
             f"diffusers' DiT cannot express this model's {', '.join(lacking)}, so it cannot be exported."

@@ -27,14 +27,14 @@ from dit.weights.native import (
 )
 
 
-class Weights(NamedTuple):
+class Loaded(NamedTuple):
     model: DiT | LangDiT
     description: Description
     file: Path
     sha256: str
 
 
-def load_weights(path: Path, *, step: int | None = None, ema: bool = True, heads: int | None = None) -> Weights:
+def load_weights(path: Path, *, step: int | None = None, ema: bool = True, heads: int | None = None) -> Loaded:
     file, recorded = weights_file(path, step, ema)
     sha256 = sha256_of(file)
     if recorded not in (None, sha256):
@@ -57,7 +57,7 @@ def load_weights(path: Path, *, step: int | None = None, ema: bool = True, heads
             f"{file} is not a DiT or LangDiT in our format or its authors': missing or misshapen {error}"
         ) from error
     check_choice(path, description, step, ema)
-    return Weights(model.eval(), description, file, sha256)
+    return Loaded(model.eval(), description, file, sha256)
 
 
 def sha256_of(file: Path) -> str:

@@ -19,17 +19,17 @@ def check_installed() -> None:
 class Mirror:
     """Every restart continues one W&B run. `metrics.jsonl` is the record, so training goes on if W&B cannot start."""
 
-    def __init__(self, project: str, run: Location, settings: dict[str, Any]) -> None:
+    def __init__(self, project: str, name: str, run: Location, settings: dict[str, Any]) -> None:
         import wandb
 
         if not (identity := read_json(run / "wandb.json", None)):
             write_json(run / "wandb.json", identity := {"id": uuid.uuid4().hex[:16]})
-        place, self._run = run.resolve(), None
+        self._run = None
         try:
             self._run = wandb.init(
                 project=project,
                 id=identity["id"],
-                name=place.parent.name if place.name == "run" else place.name,
+                name=name,
                 dir=run if isinstance(run, Path) else tempfile.gettempdir(),
                 config=settings,
                 resume="allow",

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from infra.telemetry.terminal import say, table
-from pipeline.results.scores import describe_sampling, title
+from pipeline.results.titles import describe_sampling, title
 
 
 def show_scores(record: dict[str, Any], as_json: bool) -> None:

@@ -8,9 +8,8 @@ from infra.launch.jobs import Job
 from infra.telemetry.terminal import say
 from pipeline.cli.base import Launched
 from pipeline.cli.flags import POSITIONAL
-from pipeline.folders import SAMPLES
+from pipeline.folders import RUN, SAMPLES, run_name
 from pipeline.manifests import MANIFEST
-from pipeline.results.scores import RUN
 from pipeline.settings.base import AnyPath, merge
 from pipeline.settings.images import EncodeSettings, FidSettings, ImageSize
 from pipeline.settings.recipe import Recipe, resolve
@@ -111,7 +110,7 @@ class Train(TrainSettings, Launched):
         recipe = resolve(site, self.recipe, flags)
         data = self.data or recipe.site_shards(site, recipe.source)
         out = self.out or site.runs / Path(self.recipe).stem / RUN
-        name = out.parent.name if out.name == RUN else out.name
+        name = run_name(out)
 
         def job() -> Job:
             from pipeline.stages.chains import Chains, check_references
@@ -143,8 +142,8 @@ class Sample(SampleSettings, Launched):
         settings = resolve(site, None, {"sample": self.given(SampleSettings)}).sample
 
         def job() -> Job:
-            from pipeline.sampling.weights import fetched
             from pipeline.stages.sample import Sample, pin_step
+            from pipeline.weights import fetched
 
             model = fetched(self.model)
             pinned = pin_step(model, self.out, settings)

@@ -17,9 +17,8 @@ from infra.storage.files import Location
 from pipeline.cli.base import Launched, check_lasting, launch, show_plan, show_settings
 from pipeline.cli.flags import POSITIONAL
 from pipeline.cli.scores import show_scores
-from pipeline.folders import SAMPLES
+from pipeline.folders import RUN, SAMPLES
 from pipeline.manifests import MANIFEST
-from pipeline.results.scores import RUN
 from pipeline.settings.base import AnyPath, LocalPath
 from pipeline.settings.recipe import Recipe, resolve
 from pipeline.settings.site import Site, site_file
@@ -46,17 +45,17 @@ class Run(Recipe, Launched):
         out = self.out or site.runs / name
         data = self.data or (out / recipe.shards_name if recipe.source else recipe.site_shards(site, None))
         from infra.launch.execute import foresee
+        from pipeline.choices import check_precision, choose_tuning
         from pipeline.results.report import refresh_report
         from pipeline.stages.chains import Chains, check_references, prepare
-        from pipeline.stages.choices import check_precision, choose_tuning
-        from pipeline.stages.train import plan_execution
+        from pipeline.training.execution import plan_execution
         from pipeline.training.initial import Initial
         from pipeline.trials import Variant, to_train
 
         # What a late stage would refuse is refused now, not after weeks of training.
         (encode, config), machines = prepare(recipe, source, data), foresee(placement)
         plan_execution(recipe.train, config, machines)
-        choose_tuning(recipe.sample, machines.hardware, gflops=0)
+        choose_tuning(recipe.sample, machines.hardware)
         check_precision(recipe.sample.precision, config.width, machines.hardware)
         trial = to_train(name, recipe, [Variant("", recipe)], data, out / RUN, out / SAMPLES)
         trial.check(config)

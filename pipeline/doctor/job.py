@@ -18,10 +18,10 @@ from infra.launch.jobs import Job, Machines, Plan
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from infra.storage.files import Location, write_json
+from pipeline.choices import DTYPES, choose_precision, choose_tuning
 from pipeline.doctor.findings import Finding, attempt, cached_weights, can_read, can_write
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.tuned import Tuned
-from pipeline.stages.choices import DTYPES, choose_precision, choose_tuning
 
 _REDUCED_VALUES = {"cuda": 2**26, "cpu": 2**20}
 _SEEN = "seen.json"
@@ -63,20 +63,17 @@ class Examine(Job):
         if rank.local_index:
             return
         mount = "Mount it at the same path on every node, or change the site file."
-        yield attempt(
-            "runs",
-            lambda: can_read(self.out / _SEEN) and can_write(self.out, str(rank.index)) and "shared and writable",
-            mount,
-        )
+        yield attempt("runs", partial(self._is_shared, rank), mount)
         yield from (attempt("input", partial(can_read, place), mount) for place in self.inputs)
         if self.scratch:
-            yield attempt(
-                "scratch", lambda: _scratch(self.scratch or Path(), rank), "Set `scratch` to a node's own disk."
-            )
-        yield attempt(
-            "compiler", lambda: "ready" if choose_tuning(Tuned(), Hardware.here(), 0).compile else "not needed"
-        )
+            yield attempt("scratch", partial(_scratch, self.scratch, rank), "Set `scratch` to a node's own disk.")
+        yield attempt("compiler", lambda: "ready" if choose_tuning(Tuned(), Hardware.here()).compile else "not needed")
         yield from cached_weights(*self.recipes) if self.recipes else ()
+
+    def _is_shared(self, rank: Rank) -> str:
+        can_read(self.out / _SEEN)
+        can_write(self.out, str(rank.index))
+        return "shared and writable"
 
 
 def _scratch(folder: Path, rank: Rank) -> str:
@@ -102,8 +99,6 @@ def _collective(rank: Rank) -> str:
     if (values != rank.count * (rank.count + 1) / 2).any():
         raise UserError("An all-reduce gave a wrong sum. Report these nodes to the cluster's administrators.")
     sent = 2 * (rank.count - 1) / rank.count * values.nbytes
-    return (
-        f"{rank.count} ranks agree, at {sent / seconds / 1e9:.1f} GB/s each"
-        if sent
-        else "one rank, so nothing was sent"
-    )
+    if not sent:
+        return "one rank, so nothing was sent"
+    return f"{rank.count} ranks agree, at {sent / seconds / 1e9:.1f} GB/s each"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dit.models.config import SAMPLERS, DiTConfig
 from pipeline.results.measurements import History, Measurement
-from pipeline.results.scores import sampler_title
+from pipeline.results.titles import sampler_title
 
 _POINTS_ON_A_CURVE = 300
 _ROWS_IN_A_MEAN = 10
@@ -45,9 +45,17 @@ def figures(histories: Sequence[History]) -> Iterator[Figure]:
         yield from _loss_figures([history for history in logged if _objective(history) == objective], objective)
     yield from _text_figures([each for each in measurements if each.score.is_text])
     measurements = [each for each in measurements if not each.score.is_text]
+    scored = dict.fromkeys(each.run.name for each in measurements)
+    for figure in _image_figures(measurements, several_runs=len(histories) > 1):
+        shown = {series.run for series in figure.series}
+        absent = ", ".join(name for name in scored if name not in shown)
+        yield figure._replace(caption=f"{figure.caption} No such score: {absent}.") if absent else figure
+
+
+def _image_figures(measurements: Sequence[Measurement], several_runs: bool) -> Iterator[Figure]:
     if curves := _comparable(measurements, "step", free="step"):
         yield _figure(curves, "step")
-        if len(histories) > 1:
+        if several_runs:
             yield _figure(curves, "training_gflops")
         yield _figure(curves, "gpu_hours")
     if across := _comparable(measurements, "gflops", free="run"):

@@ -8,7 +8,8 @@ from infra.telemetry.metrics import read_metrics
 from pipeline import costs
 from pipeline.results.paper import paper_values
 from pipeline.results.runs import Run
-from pipeline.results.scores import StoredScore, guidance_interval, sample_folders, scores_in
+from pipeline.results.scores import StoredScore, sample_folders, scores_in
+from pipeline.results.titles import guidance_interval
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.training import TrainSettings
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from dit.models.config import BLOCK_SWITCHES, PAPER_MODELS, DiTConfig
-from pipeline.results.scores import StoredScore, guidance_interval
+from pipeline.results.scores import StoredScore
+from pipeline.results.titles import guidance_interval
 from pipeline.settings.recipe import resolve
 from pipeline.settings.site import Site
 

@@ -13,9 +13,9 @@ from pipeline.results.drawing import data_url, draw, strip
 from pipeline.results.figures import figures
 from pipeline.results.measurements import History
 from pipeline.results.runs import find_runs
-from pipeline.results.scores import describe_sampling
 from pipeline.results.spreadsheet import as_csv
 from pipeline.results.status import read_statuses
+from pipeline.results.titles import describe_sampling
 
 REPORT = "report.html"
 _TEMPLATE = Path(__file__).with_name(REPORT).read_text("utf-8")

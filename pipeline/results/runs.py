@@ -11,9 +11,9 @@ from infra.background import ahead
 from infra.errors import UserError
 from infra.storage.files import Location, locate, read_json, subfolders_and_files
 from pipeline.costs import Config
-from pipeline.folders import SAMPLES, SETTINGS
+from pipeline.folders import RUN, SAMPLES, SETTINGS, run_name
 from pipeline.manifests import Stored
-from pipeline.results.scores import RUN, samples_homes
+from pipeline.results.scores import samples_homes
 
 SWEEP = "sweep.json"
 _CONFIGS: TypeAdapter[Config] = TypeAdapter(Config)
@@ -79,8 +79,7 @@ def _search(folder: Location, name: str, depth: int) -> list[Run]:
     if SETTINGS in files:
         if not _is_run(folder):
             return []
-        own_name = folder.parent.name if folder.name == RUN else folder.name
-        name = name.removesuffix(f"/{RUN}") if name not in ("", RUN) else own_name
+        name = name.removesuffix(f"/{RUN}") if name not in ("", RUN) else run_name(folder)
         return [Run(name, folder, samples_homes(folder))]
     children = sorted(child for child in subfolders if (depth or child == RUN) and not child.startswith("."))
 

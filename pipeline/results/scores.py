@@ -1,31 +1,16 @@
 """Stored scores."""
 
 import json
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from dit.weights.native import checkpoint_folder
-from infra.errors import Fault, UserError
 from infra.storage.files import Location, read_json
-from infra.telemetry.gauges import Labelled
-from pipeline.folders import SAMPLES
+from pipeline.folders import RUN, SAMPLES
 from pipeline.manifests import MANIFEST
+from pipeline.results.titles import title
 
 SCORES = "scores"
-RUN = "run"
-"""What `dit run` and sweeps call a run's folder. Its samples are beside it."""
-_TITLES = {
-    "sfid": "sFID",
-    "inception_score": "Inception Score",
-    "genppl": "GenPPL",
-    "genppl_standard_error": "Standard error",
-    "entropy": "Entropy",
-    "scorer_entropy": "Entropy, scorer's tokens",
-}
 
 
 @dataclass(frozen=True)
@@ -68,32 +53,6 @@ class StoredScore:
         return title(key, self.record["samples"]["count"])
 
 
-def title(key: str, count: int) -> str:
-    if key != "fid":
-        return _TITLES.get(key, key)
-    return f"FID-{count // 1000}K" if count % 1000 == 0 else f"FID-{count}"
-
-
-def sampler_title(name: str) -> str:
-    return name.upper() if name in ("ddpm", "ddim") else name.title()
-
-
-def describe_sampling(how: dict[str, Any]) -> str:
-    """From the settings that samples record."""
-    sampler = sampler_title(how["sampler"])
-    if "temperature" in how:
-        return f"{how['steps']} {sampler} steps, temperature {how['temperature']:g}"
-    guidance = f", guidance {how['guidance']:g} on {how['guided_channels']} channels"
-    if (interval := guidance_interval(how)) != (0, 1):
-        guidance += " from {:g} to {:g}".format(*interval)
-    return f"{how['steps']} {sampler} steps" + guidance * (how["guidance"] != 1)
-
-
-def guidance_interval(how: dict[str, Any]) -> tuple[float, ...]:
-    """Older samples do not name one."""
-    return tuple(how.get("guidance_interval", (0.0, 1.0)))
-
-
 def scores_in(samples: Location) -> list[dict[str, Any]]:
     names = sorted(file.name for file in samples.glob(f"{SCORES}/[!.]*.json"))
     return [json.loads((samples / SCORES / name).read_bytes()) for name in names]
@@ -116,31 +75,3 @@ def newest_scores(homes: tuple[Location, ...]) -> list[StoredScore]:
             break
         found += [StoredScore(folder, record) for record in scores_in(folder)]
     return found
-
-
-class ScoreGauges:
-    """A scrape shows what the last look found, and starts another in the background: storage may be slow."""
-
-    def __init__(self, run: Location) -> None:
-        self._homes, self._scores = samples_homes(run), list[StoredScore]()
-        self._next_look = 0.0
-
-    def by_name(self) -> dict[str, Labelled]:
-        return {"score": self._values, "scored_step": lambda: [({}, score.step) for score in self._scores[:1]]}
-
-    def _values(self) -> Iterator[tuple[dict[str, str], float]]:
-        if time.monotonic() > self._next_look:
-            self._next_look = float("inf")
-            threading.Thread(target=self._look, daemon=True).start()
-        latest = {
-            (key, "-".join(score.folder.name.split("-")[2:])): value
-            for score in self._scores
-            for key, value in score.values.items()
-        }
-        return (({"metric": key, "variant": variant}, value) for (key, variant), value in latest.items())
-
-    def _look(self) -> None:
-        start = time.monotonic()
-        with suppress(OSError, Fault, UserError, ValueError):
-            self._scores = newest_scores(self._homes)
-        self._next_look = start + 1000 * min(0.3, time.monotonic() - start)

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -37,7 +37,6 @@ class ShardReader:
         self._files = RangeReader()
         self._requests = None if isinstance(folder, Path) else ThreadPoolExecutor(_REQUESTS_AT_ONCE)
         self._staging: Staging | None = None
-        self._copies: Sequence[Path | None] = [None] * len(self._shards)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -54,20 +53,20 @@ class ShardReader:
     def staged_in(self, scratch: Path, spared_bytes: int = 0) -> Iterator[Staging]:
         """From the moment that a shard's copy is on this node, it is read there."""
         with Staging(self._shards, scratch, spared_bytes) as staging:
-            self._staging, self._copies = staging, staging.copies
+            self._staging = staging
             gauges.show(staged_share=lambda: 1 - staging.copies.count(None) / len(staging.copies))
             yield staging
 
     def payloads(self, examples: np.ndarray) -> Iterator[bytes]:
         shards = np.searchsorted(self._ends, examples, side="right").tolist()
         rows = self._index[examples].tolist()
-        if self._requests and not all(self._copies[shard] for shard in shards):
+        if self._requests and not (self._staging and all(self._staging.copies[shard] for shard in shards)):
             return self._requests.map(self._payload, shards, rows)
         return map(self._payload, shards, rows)
 
     def _payload(self, shard: int, row: tuple[int, int, int, int]) -> bytes:
         offset, size, crc32, _ = row
-        if (copy := self._copies[shard]) and self._staging:
+        if self._staging and (copy := self._staging.copies[shard]):
             with suppress(OSError):
                 if zlib.crc32(payload := self._files.read_once(copy, offset, size)) == crc32:
                     return payload

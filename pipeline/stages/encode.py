@@ -19,6 +19,7 @@ from infra.launch.rank import Rank
 from infra.storage.files import Location
 from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
+from pipeline.choices import choose_tuning
 from pipeline.costs import latent_bytes
 from pipeline.folders import Output
 from pipeline.manifests import fingerprint
@@ -30,7 +31,6 @@ from pipeline.shards.pieces import Guard, Pieces, count_receipts
 from pipeline.sources.opening import open_source
 from pipeline.sources.pixels import Unreadable
 from pipeline.sources.source import Source
-from pipeline.stages.choices import choose_tuning
 
 _MAY_CHANGE = ("source.location", "split", "labels", "skip_unreadable", "batch", "compile", "kernels")
 _S3_REQUESTS_AT_ONCE = 32
@@ -79,7 +79,7 @@ class Encode(Job):
         pieces.output.check_space(needed, "encoding")
         hardware = machines.hardware
         mixed = settings.precision == "mixed" and (hardware.kind == "cuda" or hardware.has_fast_bf16)
-        tuning = choose_tuning(settings, hardware, gflops=0)
+        tuning = choose_tuning(settings, hardware)
         encoder = _Encoder(source, settings, pieces, mixed, tuning)
         names = [source.classes[label] for label in sorted({entry.label for entry in source.entries})]
         say(

@@ -17,8 +17,8 @@ from infra.storage.files import Location, atomic
 from infra.telemetry.terminal import say
 from pipeline.folders import Output
 from pipeline.manifests import MANIFEST, FileRecord, Manifest, fingerprint
-from pipeline.sampling.weights import Weights
 from pipeline.sources import imagenet
+from pipeline.weights import Weights
 
 _CODE = Path(diffusers_form.__file__).with_name("exact_dit.py")
 _SCHEDULE = {"num_train_timesteps": 1000, "beta_start": 1e-4, "beta_end": 0.02, "beta_schedule": "linear"}

@@ -21,11 +21,11 @@ from infra.storage.files import Location
 from infra.telemetry import gauges
 from pipeline.folders import SETTINGS
 from pipeline.manifests import fingerprint
-from pipeline.sampling.weights import Weights, identify, prepare_for_sampling
 from pipeline.settings.text import NllSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.tokens import Sequences
 from pipeline.stages.scoring import Scoring
+from pipeline.weights import Weights, identify, prepare_for_sampling
 
 _DEFAULT_STEPS = {"langflow": 128, "plaid": 32}
 _TOKENS_AT_ONCE = {"cuda": 4096, "cpu": 1024}

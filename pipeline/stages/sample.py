@@ -18,21 +18,21 @@ from infra.launch.rank import Rank
 from infra.storage.files import Location, atomic
 from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
+from pipeline.choices import DTYPES, check_precision, choose_precision, choose_tuning
 from pipeline.costs import evaluation_gflops
 from pipeline.folders import Output, stored_settings
 from pipeline.manifests import MANIFEST, FileRecord, verify
-from pipeline.results.scores import describe_sampling
+from pipeline.results.titles import describe_sampling
 from pipeline.sampling.images import Images, fetch_decoder
 from pipeline.sampling.medium import Medium
 from pipeline.sampling.text import Text
-from pipeline.sampling.weights import Weights, identify, prepare_for_sampling
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.site import compiled_folder
 from pipeline.settings.tuned import Precision
 from pipeline.shards.format import Example
 from pipeline.shards.images import NPZ
 from pipeline.shards.pieces import Guard, Pieces, count_receipts
-from pipeline.stages.choices import DTYPES, check_precision, choose_precision, choose_tuning
+from pipeline.weights import Weights, identify, prepare_for_sampling
 
 _MAY_CHANGE = ("weights.location", "protocol", "npz", "batch", "compile", "kernels")
 

@@ -1,5 +1,8 @@
 """What a dry run of a sweep prints."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 from dit.weights.native import checkpoints
 from infra.telemetry.terminal import table
 from pipeline import costs
@@ -14,45 +17,54 @@ _FLOPS_PER_GFLOP = 2e9  # the paper counts a multiply-add as one
 _SAMPLING = {"count", "steps", "guidance", "guidance_interval", "temperature", "seed", "labels", "shard_size"}
 
 
+class _Work(NamedTuple):
+    title: str
+    gflops_of_a_pass: float | None
+    gflops: float
+    stored_bytes: float
+    is_done: bool = False
+
+
 def estimate(sweep: Sweep, tflops: float) -> str:
-    jobs: list[tuple[str, float | None, float, float]] = []
-    size, is_encoded = sweep.recipe.encode.size, (sweep.data / MANIFEST).is_file()
-    if any(member.trial.trains for member in sweep.members) and not is_encoded:
-        images = (
-            0 if sweep.recipe.source or sweep.recipe.is_text else IMAGENET_IMAGES
-        )  # counting would take as long as listing
-        title = f"make {sweep.data}" + ("" if images else " (not estimated)")
-        jobs.append((title, None, costs.encoding_gflops(size, images), images * costs.latent_bytes(size)))
-    done = set()
-    for member in sweep.largest_first():
-        trial, model, train = member.trial, member.model, member.trial.recipe.train
-        if trial.trains:
-            if _is_trained(member, is_encoded):
-                done.add(len(jobs))
-            stored: float = train.keep_checkpoints * costs.checkpoint_bytes(model) + costs.snapshot_bytes(
-                model, train, 0
-            )
-            jobs.append((f"train {trial.name}", model.gflops, member.training_gflops, stored))
-        for each in trial.evaluations:
-            if _is_scored(each):
-                done.add(len(jobs))
-            count, work = each.settings.count, costs.evaluation_gflops(model, each.settings)
-            stored = costs.sample_bytes(model, count, count * each.settings.npz)
-            jobs.append((f"sample and score {trial.name} {each.name}", model.gflops, work, stored))
-
-    def cells(work: float, stored: float) -> tuple[str, ...]:
-        return f"{work:.3g}", f"{work * _FLOPS_PER_GFLOP / (tflops * 1e12) / 3600:,.1f}", f"{stored / 1e9:,.1f}"
-
-    rows: list[tuple[str, ...]] = [("job", "Gflops a dense pass", "Gflops in all", "GPU-hours", "GB", "")]
-    for number, (title, gflops, work, stored) in enumerate(jobs):
-        rows.append((title, f"{gflops:.5g}" if gflops else "", *cells(work, stored), "done" * (number in done)))
-    left = [job for number, job in enumerate(jobs) if number not in done]
-    rows.append(("total to do", "", *cells(sum(job[2] for job in left), sum(job[3] for job in left)), ""))
+    jobs = list(_jobs(sweep))
+    left = [job for job in jobs if not job.is_done]
+    jobs.append(_Work("total to do", None, sum(job.gflops for job in left), sum(job.stored_bytes for job in left)))
+    rows = [("job", "Gflops a dense pass", "Gflops in all", "GPU-hours", "GB", "")]
+    rows += [
+        (
+            job.title,
+            f"{job.gflops_of_a_pass:.5g}" if job.gflops_of_a_pass else "",
+            f"{job.gflops:.3g}",
+            f"{job.gflops * _FLOPS_PER_GFLOP / (tflops * 1e12) / 3600:,.1f}",
+            f"{job.stored_bytes / 1e9:,.1f}",
+            "done" if job.is_done else "",
+        )
+        for job in jobs
+    ]
     return (
         f"{table(rows, '<>>>><')}\n\nOutput: {sweep.out}.\n"
         f"GPU-hours assume a steady {tflops:g} TFLOP/s (--tflops), which small models do not reach. "
         "Scoring is left out."
     )
+
+
+def _jobs(sweep: Sweep) -> Iterator[_Work]:
+    size, is_encoded = sweep.recipe.encode.size, (sweep.data / MANIFEST).is_file()
+    if any(member.trial.trains for member in sweep.members) and not is_encoded:
+        # Counting another source would take as long as listing it.
+        images = 0 if sweep.recipe.source or sweep.recipe.is_text else IMAGENET_IMAGES
+        title = f"make {sweep.data}" + ("" if images else " (not estimated)")
+        yield _Work(title, None, costs.encoding_gflops(size, images), images * costs.latent_bytes(size))
+    for member in sweep.largest_first():
+        trial, model, train = member.trial, member.model, member.trial.recipe.train
+        if trial.trains:
+            stored = train.keep_checkpoints * costs.checkpoint_bytes(model) + costs.snapshot_bytes(model, train, 0)
+            is_done = _is_trained(member, is_encoded)
+            yield _Work(f"train {trial.name}", model.gflops, member.training_gflops, stored, is_done)
+        for each in trial.evaluations:
+            count, gflops = each.settings.count, costs.evaluation_gflops(model, each.settings)
+            stored = costs.sample_bytes(model, count, count * each.settings.npz)
+            yield _Work(f"sample and score {trial.name} {each.name}", model.gflops, gflops, stored, _is_scored(each))
 
 
 def _is_trained(member: Member, is_encoded: bool) -> bool:

@@ -12,10 +12,9 @@ from infra.background import ahead
 from infra.errors import UserError
 from infra.storage.files import Location, locate, read_json
 from pipeline import costs
-from pipeline.folders import SAMPLES
+from pipeline.folders import RUN, SAMPLES
 from pipeline.manifests import MANIFEST
 from pipeline.results.runs import Run, find_runs
-from pipeline.results.scores import RUN
 from pipeline.settings.base import read_settings
 from pipeline.settings.recipe import PACKAGED, Recipe, combine, recipe_layers, resolve
 from pipeline.settings.site import Site

@@ -1,6 +1,5 @@
 """Starting a run from another model's weights."""
 
-import json
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,7 +10,8 @@ from dit.models.config import SIZES
 from dit.weights.native import Description
 from infra.errors import UserError
 from infra.storage.files import Location
-from pipeline.sampling.weights import Weights, fetched, identify
+from pipeline.folders import differences
+from pipeline.weights import Weights, fetched, identify
 
 _MAY_DIFFER = {"classes", "latent_size", "length", "dropout"}
 """Positions are tables that no model learns, so they simply reach further."""
@@ -33,10 +33,7 @@ class Initial:
         if type(found.model) is not type(wanted.model):
             raise UserError(f"{location} and the recipe are not both for images, or both for text.")
         theirs, ours = (each.model.model_dump(mode="json") for each in (found, wanted))
-        if differing := [name for name in ours if name not in _MAY_DIFFER and theirs[name] != ours[name]]:
-            listed = "; ".join(
-                f"{name} is {json.dumps(theirs[name])} there and {json.dumps(ours[name])} here" for name in differing
-            )
+        if listed := "; ".join(differences(theirs, ours, _MAY_DIFFER)):
             raise UserError(f"{location} does not fit the recipe's model: {listed}. Change the recipe to match.")
         if (
             found.tokens

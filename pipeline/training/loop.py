@@ -30,7 +30,8 @@ from infra.telemetry.metrics import MetricsLog
 from infra.telemetry.terminal import say
 from infra.telemetry.wandb import Mirror
 from pipeline.costs import checkpoint_bytes, step_gflops
-from pipeline.results.scores import ScoreGauges
+from pipeline.folders import run_name
+from pipeline.results.gauges import ScoreGauges
 from pipeline.settings.site import compiled_folder
 from pipeline.settings.training import TrainSettings
 from pipeline.training import checkpoints
@@ -134,7 +135,8 @@ class Trainer:
         gauges.show(restarts=self.restarts, skipped_steps_total=0)
         gauges.labelled.update(ScoreGauges(self.run).by_name())
         _note_checkpoint(self.first_step)
-        mirror = Mirror(project, self.run, self.recorded_settings) if (project := self.settings.wandb) else None
+        project, name = self.settings.wandb, run_name(self.run.resolve())
+        mirror = Mirror(project, name, self.run, self.recorded_settings) if project else None
         return MetricsLog(self.run, self.first_step, self.lease, mirror)
 
     def _save(self, step: int, state: State, log: MetricsLog) -> None:

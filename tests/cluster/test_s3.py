@@ -1,5 +1,4 @@
 import os
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,13 +7,13 @@ import boto3
 import pytest
 
 from dit.weights.native import checkpoints
-from infra.errors import Fault, UserError
 from infra.storage import lease
 from infra.storage.files import atomic, remove_partials, remove_tree, sha256_of, sizes_in, write_bytes
 from infra.telemetry.metrics import read_metrics
 from pipeline.sources.opening import open_source
 from tests.cluster.services import S3_KEYS
 from tests.cluster.support import SMALL_EVALUATION, eventually
+from tests.infra.leases import assert_one_successor
 from tests.support import losses, read_json, write_class_folders
 
 
@@ -82,27 +81,7 @@ def test_a_source_lists_as_it_does_on_a_disk(bucket, tmp_path):
 def test_the_lease_has_one_winner_and_a_heartbeat(bucket, monkeypatch):
     monkeypatch.setattr(lease, "PATIENCE_SECONDS", 5)
     monkeypatch.setattr(lease, "_machine", lambda: os.urandom(8).hex())  # every contender is on another host
-    stalled = lease.Lease(bucket / "run/.lease-1", "old")
-    stalled.file.write_bytes(b'{"token": "old"}')
-    outcomes, all_tried = [], threading.Barrier(4)
-
-    def contend():
-        try:
-            with lease.hold(bucket / "run"):
-                outcomes.append("won")
-                all_tried.wait()
-        except UserError:
-            outcomes.append("refused")
-            all_tried.wait()
-
-    threads = [threading.Thread(target=contend, daemon=True) for _ in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(60)
-    assert sorted(outcomes) == ["refused"] * 3 + ["won"]
-    with pytest.raises(Fault, match="taken over"):
-        stalled.check()
+    assert_one_successor(bucket / "run", contenders=4)
 
 
 def test_the_whole_pipeline_runs_on_s3_through_a_kill_and_a_restart_of_the_store(

@@ -1,10 +1,10 @@
 import json
-import threading
 
 import pytest
 
-from infra.errors import Fault, UserError
+from infra.errors import UserError
 from infra.storage import lease
+from tests.infra.leases import assert_one_successor
 
 
 @pytest.fixture(autouse=True)
@@ -33,28 +33,7 @@ def test_a_reused_process_id_is_not_the_holder(tmp_path):
 
 def test_one_successor_replaces_a_silent_holder_which_then_cannot_commit(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "PATIENCE_SECONDS", 0.3)
-    stalled = lease.Lease(tmp_path / ".lease-1", "old")
-    stalled.file.write_text(json.dumps({"token": "old", "machine": "elsewhere"}))
-    stalled.check()
-    outcomes, all_tried = [], threading.Barrier(6)
-
-    def contend():
-        try:
-            with lease.hold(tmp_path):
-                outcomes.append("won")
-                all_tried.wait()
-        except UserError:
-            outcomes.append("refused")
-            all_tried.wait()
-
-    threads = [threading.Thread(target=contend, daemon=True) for _ in range(6)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(60)
-    assert sorted(outcomes) == ["refused"] * 5 + ["won"]
-    with pytest.raises(Fault, match="taken over"):
-        stalled.check()
+    assert_one_successor(tmp_path, contenders=6)
 
 
 def test_a_requeued_job_does_not_wait_for_its_earlier_attempt_on_another_host(tmp_path, monkeypatch):

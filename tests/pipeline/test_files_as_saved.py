@@ -45,36 +45,10 @@ def test_numbers_mean_what_they_look_like_however_the_file_was_saved(steps, as_w
     assert (train.steps, train.learning_rate) == (steps, float(as_real.format(rate)))
 
 
-@given(
-    st.lists(
-        st.sampled_from(
-            [
-                "train",
-                "steps",
-                "base",
-                ":",
-                ": ",
-                " ",
-                "\n",
-                "  ",
-                "- ",
-                "[",
-                "]",
-                "{",
-                "}",
-                "&a ",
-                "*a",
-                "<<",
-                "1",
-                "~",
-                "?",
-                "2020-13-45",
-                "!!int ",
-                "_",
-            ]
-        )
-    ).map("".join)
-)
+SCRAPS = "train|steps|base|:|: | |\n|  |- |[|]|{|}|&a |*a|<<|1|~|?|2020-13-45|!!int |_".split("|")  # noqa: SIM905
+
+
+@given(st.lists(st.sampled_from(SCRAPS)).map("".join))
 def test_any_text_gives_a_recipe_or_a_sentence(text):
     try:
         assert recipe_of(text).train.steps > 0

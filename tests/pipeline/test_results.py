@@ -142,6 +142,15 @@ def test_a_figure_never_mixes_protocols():
     assert points["Loss", "Gflops of one forward pass"] == [(gflops, pytest.approx(1e3 / 395_500, rel=1e-3))]
 
 
+def test_a_figure_names_the_runs_that_it_leaves_out():
+    for name, count in (("a", 50_000), ("b", 50_000), ("other", 10_000)):
+        write_run(f"sweep/{name}")
+        for step in (200_000, 400_000):
+            write_score(f"sweep/{name}", 50, step, sampling={"count": count})
+    scores = [each for each in figures(list(map(History.read, find_runs(Path("sweep"))))) if each.y_title == "FID-50K"]
+    assert {(len(each.series), each.caption.rpartition(". ")[2]) for each in scores} == {(2, "No such score: other.")}
+
+
 def test_names_stay_text_and_the_page_needs_nothing_else(dit):
     names = ["<script>alert(1)</script>", "=1+1", r"_$\frac{$ 猫", 'a,"b"\x1b[2J']
     trials = [

@@ -18,8 +18,8 @@ from dit.objectives.guidance import guided
 from dit.randomness import RowRandom
 from dit.weights.native import Description, Latents
 from pipeline.sampling.images import choose_labels
-from pipeline.sampling.weights import prepare_for_sampling
 from pipeline.settings.sampling import SampleSettings
+from pipeline.weights import prepare_for_sampling
 from tests.support import random_model, read_json, read_shards, relative_error
 
 QUICK = {"count": 11, "steps": 4, "shard_size": 4, "guidance": 1.5, "precision": "fp32"}

@@ -26,7 +26,8 @@ def check_precision(precision: Precision | None, width: int, hardware: Hardware)
         raise UserError(f"fp8 needs a width that is a multiple of {fp8.ALIGNMENT}, not {width}. Use --precision bf16.")
 
 
-def choose_tuning(settings: Tuned, hardware: Hardware, gflops: float, precision: Precision | None = None) -> Tuning:
+def choose_tuning(settings: Tuned, hardware: Hardware, gflops: float = 0, precision: Precision | None = None) -> Tuning:
+    """`gflops` is the work in all. It matters only on a CPU."""
     on_gpu, missing = hardware.kind == "cuda", hardware.missing_for_compile
     compile = on_gpu or (gflops > LONG_ON_A_CPU and not missing) if settings.compile is None else settings.compile
     tuning = Tuning(compile, kernels=settings.kernels and on_gpu, fp8=precision == "fp8")

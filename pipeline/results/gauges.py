@@ -1,0 +1,39 @@
+"""A run's newest scores, for Prometheus."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from infra.errors import Fault, UserError
+from infra.storage.files import Location
+from infra.telemetry.gauges import Labelled
+from pipeline.results.scores import StoredScore, newest_scores, samples_homes
+
+
+class ScoreGauges:
+    """A scrape shows what the last look found, and starts another in the background: storage may be slow."""
+
+    def __init__(self, run: Location) -> None:
+        self._homes, self._scores = samples_homes(run), list[StoredScore]()
+        self._next_look = 0.0
+
+    def by_name(self) -> dict[str, Labelled]:
+        return {"score": self._values, "scored_step": lambda: [({}, score.step) for score in self._scores[:1]]}
+
+    def _values(self) -> Iterator[tuple[dict[str, str], float]]:
+        if time.monotonic() > self._next_look:
+            self._next_look = float("inf")
+            threading.Thread(target=self._look, daemon=True).start()
+        latest = {
+            (key, "-".join(score.folder.name.split("-")[2:])): value
+            for score in self._scores
+            for key, value in score.values.items()
+        }
+        return (({"metric": key, "variant": variant}, value) for (key, variant), value in latest.items())
+
+    def _look(self) -> None:
+        start = time.monotonic()
+        with suppress(OSError, Fault, UserError, ValueError):
+            self._scores = newest_scores(self._homes)
+        self._next_look = start + 1000 * min(0.3, time.monotonic() - start)
