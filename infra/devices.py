@@ -90,7 +90,8 @@ def synchronize(device: torch.device) -> None:
 
 def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The measured rate of large matrix products, in operations a second: the ceiling for any network."""
-    side = 8192 if device.type == "cuda" else 1024
+    is_emulated = dtype == torch.bfloat16 and not has_fast_bf16(device)  # one large product would take seconds
+    side = 8192 if device.type == "cuda" else 192 if is_emulated else 1024
     a = torch.randn(side, side, device=device, dtype=dtype)  # on constants a GPU draws less power, and clocks higher
     fastest = float("inf")
     for _ in range(5):

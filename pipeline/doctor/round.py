@@ -41,9 +41,8 @@ def examine(
 
     weights = list(cached_weights(recipes, name))
     yield from (each if recipe or each.verdict == "ok" else each._replace(verdict="note") for each in weights)
-    yield (
-        scheduler := attempt(f"launcher {placement.launcher}", lambda: f"ranks in a job: {foresee(placement).ranks}")
-    )
+    scheduler = attempt(f"launcher {placement.launcher}", lambda: f"ranks in a job: {foresee(placement).ranks}")
+    yield scheduler
     if dry_run or "FAILED" in (runs.verdict, scheduler.verdict):
         return
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import uuid
@@ -32,12 +33,16 @@ def test_the_third_command_runs_the_scaling_study(dit, source, tiny_vae, tmp_pat
     Path(os.environ["RAY_HEAD_SITE"]).write_text(yaml.safe_dump(site | {"encode": {"vae": str(tiny_vae)}}))
     smaller = {"encode.size": 64, "model.width": 48, "model.classes": 3, "train.steps": 2, "train.global_batch": 4}
     smaller |= {"sample.decoder": tiny_vae, "fid.reference_count": 4} | SMALL_EVALUATION | {"sample.shard_size": 4}
-    done = ray_job("submit", "--", "sweeps/scaling.yaml", *command_line(**smaller))
+    planned = ray_job("submit", "--", "sweeps/scaling.yaml", "--dry-run").stdout
+    assert set(re.findall(r"^train (\S+)", planned, re.MULTILINE)) == set(PAPER_MODELS)
+
+    # Each trial starts three processes that import PyTorch, so only the study's corners are trained.
+    corners, sweep = ["S/8", "S/2", "XL/2"], Path(shutil.copy(ROOT / "sweeps/scaling.yaml", tmp_path))
+    sweep.write_text(re.sub(r"\[S/8.*\]", str(corners), sweep.read_text()))
+    done = ray_job("submit", "--", sweep, *command_line(**smaller))
     assert done.returncode == 0, done.stdout
-    statuses = dit.json("status", "runs/scaling")
-    assert {each["name"]: (each["state"], each["score"]["step"]) for each in statuses} == dict.fromkeys(
-        PAPER_MODELS, ("done", 2)
-    )
+    statuses = {each["name"]: (each["state"], each["score"]["step"]) for each in dit.json("status", "runs/scaling")}
+    assert statuses == dict.fromkeys(corners, ("done", 2))
     assert "Starting train XL/2" in next(line for line in done.stdout.splitlines() if "Starting train" in line)
     assert "Gflops of one forward pass" in Path("runs/scaling/report.html").read_text()
     assert not Path("runs/slurm").exists()

@@ -10,23 +10,28 @@ from pipeline.sources.pixels import centre_crop
 from tests.support import losses, read_json, read_shards, relative_error, write_class_folders
 
 
-def test_real_photographs_go_through_every_stage_at_256_px(dit, photos, stand_in):
+def test_latents_of_real_photographs_are_within_1_percent_of_float32(dit, photos):
+    """Six of them, as each takes a core up to a minute. `make bench ARGS=accuracy` compares every one."""
     from diffusers import AutoencoderKL
 
-    dit.ok("encode", photos, "latents", shard_size=64)
-    files, examples = sorted(photos.glob("n*/*.JPEG")), read_shards("latents")
-    assert [example["__key__"] for example in examples] == [file.stem for file in files]
+    files = sorted(photos.glob("n*/*.JPEG"))[::26]
+    Path("some").mkdir()
+    for file in files:
+        Path("some", file.name).symlink_to(file)
+    dit.ok("encode", "some", "latents")
 
-    # In fp32 all of them would take five minutes more. `make bench ARGS=accuracy` compares every one.
     reference = AutoencoderKL.from_pretrained(DEFAULT_VAE).requires_grad_(False)
-    stored, expected = [], []
-    for number, (file, example) in enumerate(list(zip(files, examples, strict=True))[::13]):
-        view = number % 2
-        pixels = centre_crop(Image.open(file), 256)[:, :: -1 if view else 1].copy()
-        x = torch.from_numpy(pixels).permute(2, 0, 1)[None] / 127.5 - 1
-        expected.append(0.18215 * reference.encode(x).latent_dist.mean[0])
-        stored.append(example["moments.npy"][view, 0])
-    assert relative_error(np.stack(stored), torch.stack(expected)) < 0.01
+    pixels = np.stack([centre_crop(Image.open(file), 256) for file in files])
+    views = [torch.from_numpy(view.copy()).permute(2, 0, 1) / 127.5 - 1 for x in pixels for view in (x, x[:, ::-1])]
+    expected = torch.cat([0.18215 * reference.encode(view[None]).latent_dist.mean for view in views])
+    stored = np.concatenate([example["moments.npy"][:, 0] for example in read_shards("latents")])
+    assert relative_error(stored, expected) < 0.01
+
+
+def test_real_photographs_go_through_every_stage_at_256_px(dit, photos, tiny_vae, stand_in):
+    dit.ok("encode", photos, "latents", vae=tiny_vae, shard_size=64)
+    examples = read_shards("latents")
+    assert [example["__key__"] for example in examples] == [file.stem for file in sorted(photos.glob("n*/*.JPEG"))]
 
     small = {"model.depth": 2, "model.width": 64, "model.heads": 2, "global_batch": 8, "learning_rate": 3e-3}
     dit.ok("train", "dit-xl2-256", data="latents", out="run", steps=40, log_every=10, ema_decay=0.5, **small)
