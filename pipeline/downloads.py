@@ -5,11 +5,10 @@ from functools import partial
 
 from dit.models.vae import vae_folder
 from pipeline.sampling.images import fetch_decoder
+from pipeline.sampling.text import fetch_tokenizer
 from pipeline.scoring.networks import Network
 from pipeline.settings.recipe import Recipe
-from pipeline.settings.text import full_name
 from pipeline.stages.genppl import fetch_scorer
-from pipeline.text.tokenizer import load_tokenizer
 from pipeline.weights import find_weights
 
 
@@ -21,8 +20,8 @@ def downloads(recipes: Iterable[Recipe]) -> dict[str, Callable[[], object]]:
 def _of(recipe: Recipe) -> dict[str, Callable[[], object]]:
     decoder, found = recipe.sample.decoder, dict[str, Callable[[], object]]()
     if recipe.is_text:
-        for name in filter(None, (recipe.tokenize.tokenizer, decoder and full_name(decoder))):
-            found[f"tokenizer {name}"] = partial(load_tokenizer, name)
+        for name in filter(None, (recipe.tokenize.tokenizer, decoder)):
+            found[f"tokenizer {name}"] = partial(fetch_tokenizer, name)
         found[f"scorer {recipe.genppl.scorer}"] = partial(fetch_scorer, recipe.genppl.scorer)
     else:
         found[f"VAE {recipe.encode.vae}"] = partial(vae_folder, recipe.encode.vae)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from dit.errors import WeightsError
+from dit.errors import NotFetched, WeightsError
 from dit.weights.loading import read_tensors, sha256_of
 
 URL = "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
@@ -25,7 +25,7 @@ def fetch_weights() -> Path:
                 raise OSError("HF_HUB_OFFLINE is set")
             torch.hub.download_url_to_file(URL, str(file), hash_prefix=SHA256)
         except (OSError, RuntimeError) as error:
-            raise WeightsError(
+            raise NotFetched(
                 f"Could not fetch the Inception weights from {URL} ({error}). "
                 "Download it elsewhere and name it as `inception_weights` in the site file, or use DINOv2's features."
             ) from error

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+CHUNK = 5000
 
-def inception_score(logits: Tensor, chunk: int = 5000) -> float:
+
+def inception_score(logits: Tensor) -> float:
     """exp(mean KL(p(y | x) || p(y))), averaged over consecutive chunks. Samples sorted by class score too low."""
     scores = []
-    for part in logits.split(chunk):
+    for part in logits.split(CHUNK):
         p = part.double().softmax(dim=1)
         divergence = torch.xlogy(p, p) - torch.xlogy(p, p.mean(dim=0))
         scores.append(divergence.sum(dim=1).mean().exp())

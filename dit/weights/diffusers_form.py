@@ -9,12 +9,15 @@ from torch import Tensor
 
 from dit.errors import WeightsError
 from dit.models.config import BLOCK_SWITCHES, LATENT_CHANNELS, DiTConfig
+from dit.models.families import build
 from dit.models.langdit_config import LangDiTConfig
+from dit.weights.native import DIFFUSERS_WEIGHTS, Description, Latents
 from dit.weights.renaming import rename
 
 MARK = "transformer_blocks.0.norm1.linear.weight"
 NULL_LABEL = 1000
 """Of DiTPipeline."""
+_TRAINING_KEY = "dit-suite-training"
 _EMBEDDERS = {
     "time_embedding.up": "timestep_embedder.linear_1",
     "time_embedding.out": "timestep_embedder.linear_2",
@@ -76,7 +79,19 @@ def export(config: DiTConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return theirs
 
 
-def read_config(file: Path) -> DiTConfig:
+def metadata_of(description: Description) -> dict[str, str]:
+    """What diffusers has no place for, such as the labels that were never trained. The VAE goes along as a folder."""
+    kept = {"latents": {"scale", "unseen_labels", "class_names"}, "trained_in_fp8": True}
+    return {"format": "pt", _TRAINING_KEY: description.model_dump_json(include=kept)}  # type: ignore[arg-type]
+
+
+def describe(file: Path, metadata: dict[str, str]) -> Description:
+    training, vae = json.loads(metadata.get(_TRAINING_KEY, "{}")), file.absolute().parent.with_name("vae")
+    latents = training.pop("latents", {}) | ({"vae": str(vae)} if (vae / DIFFUSERS_WEIGHTS).is_file() else {})
+    return Description(model=_read_config(file), kind="ema", latents=Latents(**latents), **training)
+
+
+def _read_config(file: Path) -> DiTConfig:
     """Of the weights `file`."""
     try:
         stored = json.loads(file.with_name("config.json").read_bytes())
@@ -97,8 +112,10 @@ def read_config(file: Path) -> DiTConfig:
     )
 
 
-def convert(config: DiTConfig, names: list[str], theirs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors of our `names`."""
+def convert(config: DiTConfig | LangDiTConfig, theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Under our names."""
+    with torch.device("meta"):
+        names = list(build(config).state_dict())
     weights = {}
     for name in names:
         first, *others = parts = [theirs[copy] for copy in _copies(name, config.depth)]

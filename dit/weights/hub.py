@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from dit.errors import WeightsError
+from dit.errors import NotFetched, WeightsError
 from dit.weights.native import OTHERS_FILES
 
 _REMEDY = "Check the name, run `dit fetch RECIPE` where there is internet, or give a folder."
@@ -56,7 +56,7 @@ def _download(name: str, candidates: list[str]) -> Path:
                     raise
         raise FileNotFoundError(f"it has no {candidates[0]}")
     except Exception as error:  # the Hub's client raises a different type for each way of being offline
-        raise WeightsError(
+        raise NotFetched(
             f"{name} does not exist here, and could not be fetched from the Hugging Face Hub "
             f"({str(error).strip().splitlines()[0]}). {_REMEDY}"
         ) from error
@@ -82,7 +82,7 @@ def from_pretrained(loader: Any, name: str, **options: Any) -> Any:
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # as above
-        raise WeightsError(
+        raise NotFetched(
             f"{name} could not be loaded from a folder or the Hugging Face Hub ({str(error).strip().splitlines()[0]}). "
             + _REMEDY
         ) from error

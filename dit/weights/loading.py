@@ -4,7 +4,6 @@ import hashlib
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -14,11 +13,9 @@ from dit.models.families import build
 from dit.models.langdit import LangDiT
 from dit.weights import authors, diffusers_form, langflow
 from dit.weights.native import (
-    DIFFUSERS_WEIGHTS,
     GPT2_VOCABULARY,
     METADATA_KEY,
     Description,
-    Latents,
     Tokens,
     check_choice,
     damaged,
@@ -48,7 +45,8 @@ def load_weights(path: Path, *, step: int | None = None, ema: bool = True, heads
             tokens = Tokens() if config.vocabulary == GPT2_VOCABULARY else None
             description = Description(model=config, kind="ema", tokens=tokens)
         elif diffusers_form.MARK in tensors:
-            description, tensors = _from_diffusers(file, tensors)
+            description = diffusers_form.describe(file, metadata)
+            tensors = diffusers_form.convert(description.model, tensors)
         else:
             description, tensors = _from_authors(tensors, ema, heads)
         model = build(description.model, tensors)
@@ -74,14 +72,6 @@ def read_tensors(file: Path) -> tuple[dict, dict[str, str]]:
             return {name: stored.get_tensor(name) for name in stored.offset_keys()}, stored.metadata() or {}
     except SafetensorError as error:
         raise WeightsError(f"{file} is not a whole safetensors file ({error}). Copy it again.") from error
-
-
-def _from_diffusers(file: Path, theirs: dict[str, Tensor]) -> tuple[Description, dict[str, Tensor]]:
-    config, vae = diffusers_form.read_config(file), file.absolute().parent.with_name("vae")
-    with torch.device("meta"):
-        names = list(DiT(config).state_dict())
-    latents = Latents(vae=str(vae)) if (vae / DIFFUSERS_WEIGHTS).is_file() else Latents()
-    return Description(model=config, kind="ema", latents=latents), diffusers_form.convert(config, names, theirs)
 
 
 def _from_authors(content: dict, ema: bool, heads: int | None) -> tuple[Description, dict[str, Tensor]]:

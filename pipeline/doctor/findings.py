@@ -1,8 +1,10 @@
 """A check gives a sentence, or raises an error whose message has the fix."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
+from dit.errors import NotFetched
 from dit.weights.hub import offline
 from infra.errors import UserError, explain
 from infra.storage.files import Location, free_bytes, write_bytes
@@ -50,8 +52,14 @@ def training_split(images: Location) -> str:
 
 
 def cached_weights(recipes: list[Recipe], name: str) -> Iterator[Finding]:
-    for title, fetch in downloads(recipes).items():
-        with offline():
-            finding = attempt(title, fetch)
-        missing = f"is not here. Run `dit fetch {name}` on a machine with internet and the same home folder."
-        yield finding._replace(detail="is here" if finding.verdict == "ok" else missing)
+    def look(fetch: Callable[[], object]) -> str:
+        try:
+            with offline():
+                fetch()
+        except NotFetched:
+            raise UserError(
+                f"is not here. Run `dit fetch {name}` on a machine with internet and the same home folder."
+            ) from None
+        return "is here"
+
+    return (attempt(title, partial(look, fetch)) for title, fetch in downloads(recipes).items())

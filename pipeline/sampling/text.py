@@ -25,6 +25,10 @@ _PROTOCOL_LENGTH = 1024
 _RECORDED = {"protocol", "count", "steps", "temperature", "length", "decoder", "seed", "precision", "shard_size"}
 
 
+def fetch_tokenizer(name: str) -> None:
+    load_tokenizer(full_name(name))
+
+
 class Text(Medium):
     kind, noun = "texts", "texts"
 

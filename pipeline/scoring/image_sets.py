@@ -4,12 +4,14 @@ import zipfile
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice, pairwise
 from typing import IO, Any
 
 import numpy as np
 import torch
 
 from dit.metrics.frechet import Gaussian
+from dit.metrics.inception_score import CHUNK
 from dit.randomness import RowRandom
 from infra.background import ahead
 from infra.devices import cpu_cores
@@ -25,6 +27,7 @@ from pipeline.sources.pixels import Unreadable, centre_crop
 from pipeline.sources.source import Source
 from pipeline.sources.splits import PACKS
 
+_MOST_SAMPLES = 50_000  # a larger set is a reference, and the order of its other images does not matter
 _STORED_STATISTICS = {"pooled": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}
 
 
@@ -37,8 +40,8 @@ class ImageSet:
     size: int | None
     identity: str
     """Changes whenever the images do."""
-    images: Callable[[], Iterator[np.ndarray]]
-    """Each is uint8 (size, size, 3)."""
+    images: Callable[[int], Iterator[np.ndarray]]
+    """So many of them, each uint8 (size, size, 3)."""
     settings: dict[str, Any] | None = None
     """How they were sampled, where that is known."""
     statistics: dict[str, Gaussian] = field(default_factory=dict)
@@ -68,8 +71,8 @@ def _from_shards(folder: Location) -> ImageSet:
     return ImageSet(folder, manifest.count, manifest.settings["size"], manifest.identity, images, manifest.settings)
 
 
-def _shard_images(folder: Location, manifest: ShardManifest) -> Iterator[np.ndarray]:
-    return (pixels for pixels, _ in read_images(folder, manifest))
+def _shard_images(folder: Location, manifest: ShardManifest, count: int) -> Iterator[np.ndarray]:
+    return (pixels for pixels, _ in islice(read_images(folder, manifest), count))
 
 
 def _from_source(location: Location, crop: int | None, leave_out: Collection[str], split: Split | None) -> ImageSet:
@@ -78,11 +81,11 @@ def _from_source(location: Location, crop: int | None, leave_out: Collection[str
         if preview.with_name(MANIFEST).exists():
             raise UserError(f"{location} is not itself a folder of samples. Did you mean {preview.parent}?")
     # Folders come sorted by class. That would lower the Inception Score, and bias any subset.
-    order = RowRandom.of(torch.from_numpy(source.read_together()), "scoring order").keys.argsort(stable=True).tolist()
+    order = RowRandom.of(torch.arange(len(source.entries)), "scoring order").keys.argsort(stable=True).tolist()
     order = [index for index in order if source.entries[index].name not in leave_out]
     size = len(_read(source, location, crop, order[0], crop))
     identity = fingerprint(source.location, source.entries, size, sorted(leave_out))
-    images = partial(_source_images, partial(_read, source, location, crop, size=size), order)
+    images = partial(_source_images, source, partial(_read, source, location, crop, size=size), order)
     return ImageSet(location, len(order), size, identity, images, unreadable=partial(_unreadable, source, order))
 
 
@@ -90,8 +93,13 @@ def _unreadable(source: Source, order: list[int], count: int) -> str:
     return source.unreadable(order[:count])
 
 
-def _source_images(read: Callable[[int], np.ndarray], order: list[int]) -> Iterator[np.ndarray]:
-    return ahead(read, order, threads=min(cpu_cores(), 16), depth=256)
+def _source_images(
+    source: Source, read: Callable[[int], np.ndarray], order: list[int], count: int
+) -> Iterator[np.ndarray]:
+    """A source may reorder only within a chunk, so that each of the first chunks is a fair draw."""
+    bounds = [*range(0, min(count, _MOST_SAMPLES + 1), CHUNK), count]
+    indices = (index for start, stop in pairwise(bounds) for index in source.in_reading_order(order[start:stop]))
+    return ahead(read, indices, threads=min(cpu_cores(), 16), depth=256)
 
 
 def _read(source: Source, location: Location, crop: int | None, index: int, size: int | None) -> np.ndarray:
@@ -133,11 +141,11 @@ def _from_npz(file: Location) -> ImageSet:
     return ImageSet(file, count, size, identity, partial(_npz_images, file), statistics=statistics)
 
 
-def _npz_images(file: Location) -> Iterator[np.ndarray]:
+def _npz_images(file: Location, count: int) -> Iterator[np.ndarray]:
     """Streamed: 50,000 images at 256 px are 10 GB."""
     try:
         with file.open("rb") as content, zipfile.ZipFile(content) as archive, archive.open("arr_0.npy") as stream:
-            count, size = _read_header(stream, file)
+            _, size = _read_header(stream, file)
             for _ in range(count):
                 yield np.frombuffer(stream.read(size * size * 3), np.uint8).reshape(size, size, 3)
     except (zipfile.BadZipFile, ValueError) as error:

@@ -81,9 +81,7 @@ class Extractor:
 
     def _outputs(self, label: str, images: ImageSet, count: int) -> Iterator[dict[str, Tensor]]:
         module = self.module
-        prepared = ahead(
-            self.network.prepare, islice(images.images(), count), threads=min(cpu_cores(), 8), depth=self.batch
-        )
+        prepared = ahead(self.network.prepare, images.images(count), threads=min(cpu_cores(), 8), depth=self.batch)
         with progress(label, count) as advance:
             while group := list(islice(prepared, max(self.batch, _ROWS_PER_UPDATE))):
                 outputs = []

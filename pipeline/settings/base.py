@@ -1,7 +1,7 @@
 """What all settings share: strictness, layering, and errors that name the setting."""
 
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeGuard, TypeVar
 
@@ -39,6 +39,10 @@ class Settings(BaseModel):
         if isinstance(value, bool) and not isinstance(converted, bool):
             raise ValueError("it should be a number")
         return converted
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        """Without defaults. A Slurm job is named by this, and must be found again after an upgrade adds a setting."""
+        return ((name, value) for name, value in self if value != type(self).model_fields[name].default)
 
     def given(self, section: type[BaseModel] | None = None) -> dict[str, Any]:
         """Only the values that someone set, as a layer for `merge`; with `section`, only those that it has too."""

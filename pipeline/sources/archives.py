@@ -71,7 +71,8 @@ def _unwrapped(contents: Contents, chooser: Chooser, place: str) -> tuple[list[s
             chooser.among(parts[-1:], place)
         if wrapper := "/".join(parts):
             names = [name[len(wrapper) + 1 :] for name in names]
-        if not chooser.are_splits(folders := {name.partition("/")[0] for name in names}, place):
+        folders = {name.partition("/")[0] for name in names if "/" in name}
+        if not chooser.are_splits(folders, place, beside=[name for name in names if "/" not in name]):
             break
         chosen = tuple(f"{folder}/" for folder in chooser.among(sorted(folders), place)[:1])
         rows = [row for row, name in zip(rows, names, strict=True) if name.startswith(chosen)]

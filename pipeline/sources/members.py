@@ -13,6 +13,8 @@ from infra.storage.files import Location
 from infra.storage.ranges import RangeReader
 
 IN_A_TAR = -1
+MOST_TAR_PADDING = 2**20 + 2 * tarfile.BLOCKSIZE
+"""Zeros end a tar, but an unfinished download has them too, where its space was reserved."""
 _BLOCK, _END = tarfile.BLOCKSIZE, bytes(tarfile.BLOCKSIZE)
 _ZIP_HEADER = struct.Struct("<26xHH")
 
@@ -32,6 +34,8 @@ def tar_members(stream: IO[bytes], start: int, stop: int, place: object) -> Iter
     while start + _BLOCK <= stop:
         stream.seek(start)
         if (header := stream.read(_BLOCK)) == _END:
+            if stop - start > MOST_TAR_PADDING:
+                break
             return
         try:
             is_file, name, size, offset = _plain(header, start) or _unusual(stream, start, place)

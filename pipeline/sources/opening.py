@@ -1,6 +1,5 @@
 """From a path to a listed source, in whatever form its images came."""
 
-import re
 from pathlib import PurePosixPath
 
 from infra.errors import UserError
@@ -8,18 +7,17 @@ from infra.storage.files import Location
 from infra.telemetry.terminal import say
 from pipeline.settings.site import EMBEDDED_SOURCE
 from pipeline.settings.splits import Split
-from pipeline.sources import imagenet
 from pipeline.sources.archives import ArchiveSource
+from pipeline.sources.completeness import check_fully_unpacked, check_whole_set
 from pipeline.sources.embedded import EmbeddedSource
 from pipeline.sources.folders import FolderSource
 from pipeline.sources.labels import with_labels
 from pipeline.sources.listing import list_images
 from pipeline.sources.parquet import ParquetSource
-from pipeline.sources.source import Entry, Source
-from pipeline.sources.splits import PACKS, Chooser
+from pipeline.sources.source import Source
+from pipeline.sources.splits import MOST_ILLUSTRATIONS, PACKS, Chooser
 
 _COMPRESSED_TARS = (".tgz", ".tar.gz", ".tar.xz", ".tar.bz2", ".tar.zst")
-_MOST_ILLUSTRATIONS = 10
 
 
 def open_source(
@@ -47,11 +45,9 @@ def open_source(
 def _in_folder(root: Location, chooser: Chooser) -> Source:
     images, others = list_images(root)
     packs = {entry.name: entry.size for entry in others if entry.name.lower().endswith(PACKS)}
-    _check_fully_unpacked(root, images, list(packs))
-    # A few pictures beside a data set's files illustrate it. Any other images are the set, and the archives leftovers.
-    are_illustrations = (
-        len(images) <= _MOST_ILLUSTRATIONS and len({PurePosixPath(each.name).parent for each in images}) < 2
-    )
+    check_fully_unpacked(root, images, list(packs))
+    # Any other images are the set, and the archives leftovers.
+    are_illustrations = len(images) <= MOST_ILLUSTRATIONS and len({PurePosixPath(x.name).parent for x in images}) < 2
     is_packed = are_illustrations and sum(packs.values()) > 2 * sum(entry.size for entry in images)
     unused = [
         entry.name for entry in (others + images if is_packed else others) if not (is_packed and entry.name in packs)
@@ -64,7 +60,7 @@ def _in_folder(root: Location, chooser: Chooser) -> Source:
     if not is_packed:
         return FolderSource(str(root), images, [])
     names = chooser.among(list(packs), root)
-    _check_one_whole_set(root, names)
+    check_whole_set(root, names)
     return _packed(root, {name: root / name for name in names}, chooser)
 
 
@@ -83,27 +79,3 @@ def _not_readable(file: Location) -> UserError:
     if file.name.lower().endswith(_COMPRESSED_TARS):
         return UserError(f"{file} is compressed as a whole, so ranks cannot share it. Decompress it to a plain .tar.")
     return UserError(f"{file} is a file, but not a .tar, .zip or .parquet. Give one of those, or a folder.")
-
-
-def _check_fully_unpacked(root: Location, images: list[Entry], packs: list[str]) -> None:
-    packed = {stem for name in packs if (stem := PurePosixPath(name).stem) in imagenet.labels()}
-    unpacked = {entry.name.partition("/")[0] for entry in images if packed} & imagenet.labels().keys()
-    if unpacked and packed - unpacked:
-        raise UserError(f"{root} is only partly unpacked: {min(packed - unpacked)}.tar has no folder. Unpack it too.")
-
-
-def _check_one_whole_set(root: Location, names: list[str]) -> None:
-    """Shards of one set are named alike, but for their numbers and the hash that Hugging Face may add."""
-    patterns = {
-        re.sub(r"-[0-9a-f]{16}\b|\d+", "", name): name
-        for name in names
-        if PurePosixPath(name).stem not in imagenet.labels()
-    }
-    if len(patterns) + any(PurePosixPath(name).stem in imagenet.labels() for name in names) > 1:
-        one = next(iter(patterns.values()))
-        raise UserError(
-            f"{root} holds {one} and files that are named unlike it, so they are not shards of one set. "
-            "Give one file, or a folder of one set. If each is a class, unpack them into class folders."
-        )
-    if (count := re.search(r"-of-(\d+)", names[0])) and int(count[1]) != len(names):
-        raise UserError(f"{root} has {len(names)} files like {names[0]}, not {int(count[1])}. Finish the download.")

@@ -33,8 +33,8 @@ class ParquetSource(PackedSource):
             raise UserError(f"The Parquet files of {location} name different classes. Give those of one data set.")
         return cls(location, [entry for own in entries for entry in own], classes[0], files, np.concatenate(places))
 
-    def read_together(self) -> np.ndarray:
-        return self.places[:, 0] << 32 | self.places[:, 1]
+    def in_reading_order(self, indices: list[int]) -> list[int]:
+        return sorted(indices)
 
     def open(self, index: int) -> AbstractContextManager[Image.Image]:
         (number, group, row), entry = self.places[index].tolist(), self.entries[index]

@@ -48,9 +48,9 @@ class Source(ABC):
     def has_stored_labels(self) -> bool:
         return False
 
-    def read_together(self) -> np.ndarray:
-        """A number for each image. Those that share one are slow to read apart."""
-        return np.arange(len(self.entries))
+    def in_reading_order(self, indices: list[int]) -> list[int]:
+        """As they are, unless images that lie together are slow to read apart."""
+        return indices
 
     @abstractmethod
     def open(self, index: int) -> AbstractContextManager[Image.Image]:

@@ -7,9 +7,12 @@ from infra.errors import UserError
 from infra.storage.files import Location, subfolders_and_files
 from infra.telemetry.terminal import say
 from pipeline.settings.splits import SPLITS, Split, splits_in
+from pipeline.sources.listing import IMAGE_SUFFIXES
 
 KAGGLE = "ILSVRC/Data/CLS-LOC"
 PACKS = (".tar", ".zip", ".parquet")
+MOST_ILLUSTRATIONS = 10
+"""So few pictures beside a data set's splits or archives are not part of it."""
 _ORIGINAL = re.compile(r"ILSVRC2012_img_(train|val|test)\.tar")
 
 
@@ -34,7 +37,8 @@ class Chooser:
                 return self.narrow(inner)
         folders, files = subfolders_and_files(location)
         folders = [name for name in folders if not name.startswith(".") and "devkit" not in name]
-        if not self.are_splits(folders, location) and (folders or not any(map(_ORIGINAL.fullmatch, files))):
+        are_original_tars = not folders and any(map(_ORIGINAL.fullmatch, files))
+        if not (are_original_tars or self.are_splits(folders, location, beside=files)):
             return location
         packs = [name for name in files if name.lower().endswith(PACKS) and split_of(name)]
         chosen = self.among([*sorted(folders), *sorted(packs)], location)
@@ -42,8 +46,10 @@ class Chooser:
         whole = [*filter(_ORIGINAL.fullmatch, chosen)] or [name for name in chosen if name in folders] or chosen
         return location / whole[0] if len(whole) == 1 else location
 
-    def are_splits(self, folders: Collection[str], place: object) -> bool:
-        """One that is called `train` may be a class."""
+    def are_splits(self, folders: Collection[str], place: object, beside: Collection[str] = ()) -> bool:
+        """One that is called `train` may be a class, or a subfolder among loose images."""
+        if folders and sum(name.lower().endswith(IMAGE_SUFFIXES) for name in beside) > MOST_ILLUSTRATIONS:
+            return False
         splits = sorted(name for name in folders if name.lower() in SPLITS)
         if len(splits) < len(folders) and len(set(map(split_of, splits))) > 1:
             raise not_classes(place, splits)
@@ -56,10 +62,12 @@ class Chooser:
             return names
         if strays := [name for name in names if not found[name]]:
             raise UserError(f"{place} holds splits, and it is not clear which {strays[0]} belongs to. Move it away.")
-        wanted = self._asked or (self._named if self._named in kinds else "train")
+        # The source's own name counts last: `birds-test` may hold both splits.
+        wanted = self._asked or (self._named if self._named in kinds and "train" not in kinds else "train")
         if wanted not in kinds:
             raise UserError(
-                f"{place} has no {wanted} split, only {' and '.join(sorted(map(str, kinds)))}. Choose with --split."
+                f"{place} has no {wanted} split, only {' and '.join(sorted(map(str, kinds)))}. "
+                "Give that split itself, or choose it with --split or --reference-split."
             )
         if len(kinds) > 1:
             say(f"Taking the {wanted} split of {place}.")
@@ -76,4 +84,5 @@ class Chooser:
 
 def not_classes(place: object, splits: list[str]) -> UserError:
     split = min(splits, key=lambda name: split_of(name) != "train")
-    return UserError(f"{place} holds splits ({', '.join(splits)}), not classes. Give one: {place}/{split}.")
+    fix = f"Unpack it, and give its {split}" if str(place).lower().endswith(PACKS) else f"Give one: {place}/{split}"
+    return UserError(f"{place} holds splits ({', '.join(splits)}), not classes. {fix}.")

@@ -10,6 +10,8 @@ from infra.launch.jobs import Job, every
 from infra.storage.files import Location, locate
 from pipeline.costs import Config
 from pipeline.manifests import MANIFEST
+from pipeline.sampling.images import fetch_decoder
+from pipeline.sampling.text import fetch_tokenizer
 from pipeline.scoring.networks import Network
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.site import Site
@@ -33,9 +35,9 @@ class Chains:
     def of(self, trial: Trial, *, submits_last: bool = False) -> list[Job]:
         """With `submits_last`, the trainer starts even the last evaluation, which otherwise is queued behind it."""
         recipe = trial.recipe
-        followers = []
+        followers, coder = [], _coder_of_shards(trial) if trial.evaluations else None
         for evaluation in trial.evaluations:
-            job = self._evaluate(trial, evaluation)
+            job = self._evaluate(trial, evaluation, evaluation.settings.decoder or coder)
             if trial.trains and (submits_last or evaluation.step != recipe.train.steps):
                 job = replace(job, needs=checkpoint_folder(trial.run, evaluation.step) / MANIFEST)
             followers.append(job)
@@ -51,7 +53,7 @@ class Chains:
         )
         return [train]
 
-    def _evaluate(self, trial: Trial, evaluation: Evaluation) -> Job:
+    def _evaluate(self, trial: Trial, evaluation: Evaluation, decoder: str | None) -> Job:
         label, samples = f"{trial.name} {evaluation.name}".strip(), evaluation.samples
         shared: dict[str, Any] = {"out": samples, "label": label, "trusts_stored": True, "report": self.report}
         scores: list[Job] = []
@@ -64,12 +66,13 @@ class Chains:
             reference, is_source = self._reference(trial, recipe)
             encoded_as = trial.data if is_source else None
             scores.append(Score(reference=reference, settings=recipe.fid, encoded_as=encoded_as, **shared))
+        fetch = fetch_tokenizer if trial.recipe.is_text else fetch_decoder
         return Sample(
             out=samples,
             label=label,
             model=trial.run,
             settings=evaluation.settings,
-            upcoming="text" if trial.recipe.is_text else "images",
+            foreseen_downloads=[(fetch, decoder)] if decoder else [],
             followers=tuple(scores),
         )
 
@@ -84,6 +87,15 @@ class Chains:
         if size in site.references and site.imagenet and source.resolve() == site.imagenet.resolve():
             return site.references[size], False
         return source, True
+
+
+def _coder_of_shards(trial: Trial) -> str | None:
+    """Their VAE or tokenizer. Shards that someone else made do not bring it along."""
+    if not (trial.data / MANIFEST).is_file():
+        return None  # the job that makes them fetches it
+    if trial.recipe.is_text:
+        return ShardManifest.read(trial.data, "tokens").settings["tokenizer"]
+    return ShardManifest.read(trial.data, "latents").settings["vae"]
 
 
 def prepare(recipe: Recipe, source: Location, data: Location) -> tuple[Job, Config]:

@@ -35,9 +35,10 @@ def export(weights: Weights, out: Location, dry_run: bool) -> None:
     if dry_run:
         return say(f"Would export {weights.file} to {out}.")
     vae, model = vae_folder(described.latents.vae), weights.load()
+    tensors = diffusers_form.export(model.config, model.state_dict())
     vae_config = json.loads((vae / "config.json").read_bytes()) | {"scaling_factor": described.latents.scale}
     writers: dict[str, Callable[[Path], object]] = {
-        f"transformer/{DIFFUSERS_WEIGHTS}": partial(save_file, diffusers_form.export(model.config, model.state_dict())),
+        f"transformer/{DIFFUSERS_WEIGHTS}": partial(save_file, tensors, metadata=diffusers_form.metadata_of(described)),
         "transformer/config.json": _config("ExactDiT", config),
         f"transformer/{_CODE.name}": partial(shutil.copyfile, _CODE),
         f"vae/{DIFFUSERS_WEIGHTS}": partial(shutil.copyfile, vae / DIFFUSERS_WEIGHTS),
@@ -60,10 +61,8 @@ def export(weights: Weights, out: Location, dry_run: bool) -> None:
 
 def _components(described: Description) -> dict[str, Any]:
     names = list(imagenet.classes().values())
-    is_imagenet = getattr(described.model, "classes", 0) == len(names) and described.latents.class_names in (
-        None,
-        fingerprint(names),
-    )
+    are_named_so = described.latents.class_names in (None, fingerprint(names))
+    is_imagenet = are_named_so and getattr(described.model, "classes", 0) == len(names)
     return {
         "transformer": [_CODE.stem, "ExactDiT"],
         "vae": ["diffusers", "AutoencoderKL"],

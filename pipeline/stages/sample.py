@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain
-from typing import Literal
 
 import torch
 
@@ -23,7 +22,7 @@ from pipeline.costs import evaluation_gflops
 from pipeline.folders import Output, stored_settings
 from pipeline.manifests import MANIFEST, FileRecord, verify
 from pipeline.results.titles import describe_sampling
-from pipeline.sampling.images import Images, fetch_decoder
+from pipeline.sampling.images import Images
 from pipeline.sampling.medium import Medium
 from pipeline.sampling.text import Text
 from pipeline.settings.sampling import SampleSettings
@@ -54,8 +53,8 @@ class Sample(Job):
 
     model: Location
     settings: SampleSettings
-    upcoming: Literal["images", "text"] | None = field(default=None, repr=False)
-    """What the model is for, if its weights may not exist yet."""
+    foreseen_downloads: list | None = field(default=None, repr=False)
+    """For when the weights, which name their decoder, may not exist yet."""
 
     @property
     def piece_count(self) -> int:
@@ -69,11 +68,7 @@ class Sample(Job):
         return count_receipts(self.out)
 
     def downloads(self) -> list:
-        settings = self.settings
-        if not self.upcoming:
-            return [self._medium.download(settings)]
-        # Without a decoder of its own it uses what the shards were made with, which is there already.
-        return [(fetch_decoder, settings.decoder)] if settings.decoder and self.upcoming == "images" else []
+        return [self._medium.download(self.settings)] if self.foreseen_downloads is None else self.foreseen_downloads
 
     def finished(self) -> str | None:
         if not (self.out / MANIFEST).is_file():

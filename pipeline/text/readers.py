@@ -14,6 +14,7 @@ from typing import IO, Any, Literal
 
 from infra.errors import UserError
 from infra.storage.files import Location
+from pipeline.sources.members import MOST_TAR_PADDING
 
 Format = Literal["text", "lines", "jsonl", "parquet", "archive"]
 LONGEST_DOCUMENT_BYTES = 32 * 2**20
@@ -153,6 +154,8 @@ def _members(stream: IO[bytes], place: str, nested: bool) -> Iterator[str]:
                 raise UserError(
                     f"{where} is not a .txt file, or an archive of them. Unpack {place.split(': ')[0]} first."
                 )
+        if len(tar.fileobj.read(MOST_TAR_PADDING + 1)) > MOST_TAR_PADDING:
+            raise tarfile.ReadError("it goes on after its end")
 
 
 class _StrictHeader(tarfile.TarInfo):

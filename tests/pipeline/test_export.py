@@ -63,6 +63,12 @@ def test_the_diffusers_form_loads_and_samples_as_the_run_does(dit, exported, tra
     assert torch.equal(joined(package.load(exported / "transformer").state_dict()), expected)
 
 
+def test_an_export_remembers_what_was_never_trained(dit, recipe, latents):
+    dit.ok("train", recipe, data=latents, out="run", steps=1, label_dropout=0)
+    dit.ok("export", "run", "exported")
+    assert "null class" in dit.refuses("sample", "exported", "out", guidance=2)
+
+
 def test_weights_trained_in_diffusers_are_refused():
     from diffusers import DiTTransformer2DModel
 

@@ -18,6 +18,7 @@ from PIL import Image
 from scipy.io import savemat
 
 from infra.errors import UserError
+from pipeline.scoring.image_sets import open_image_set
 from pipeline.sources.members import tar_members
 from pipeline.sources.opening import open_source
 from pipeline.sources.pixels import Unreadable, centre_crop
@@ -199,6 +200,14 @@ def test_other_data_sets_keep_their_own_classes():
     [
         (lambda: {"a.tar": tar(by_class(TRAIN))[:5000]}, "cut short"),
         (lambda: {"a.tar": tar({"n01443537.tar": class_tars()["n01443537.tar"][:1000]})}, r"n01443537\.tar is damaged"),
+        (lambda: {"a.tar": tar(class_tars())[: 512 + 10240] + bytes(2**21)}, r"a\.tar is damaged or cut short"),
+        (lambda: {f"train-000{n}.tar": shard(HALVES[n % 2]) for n in (0, 3)}, "no shard between train-0000.tar and"),
+        (
+            lambda: {"0.tar": shard(TRAIN), "_info.json": b'{"splits": {"train": {"filenames": ["0.tar", "1.tar"]}}}'},
+            "lacks 1.tar",
+        ),
+        (lambda: {f"{n}.png": b"" for n in range(11)} | {"train/x.png": b""}, "in no class folder"),
+        (lambda: {"a.zip": zipped({f"{name}/a.png": b"" for name in ("train", "val", "a")})}, "holds splits"),
         (lambda: {"a.tar": b"<html>" * 500}, "not a plain tar"),
         (lambda: {"a.zip": zipped(by_class(TRAIN))[:-30]}, "cut short"),
         (lambda: {"a.parquet": parquet(TRAIN)[:-30]}, "not a whole Parquet"),
@@ -246,6 +255,8 @@ def test_what_is_broken_or_unclear_is_refused_by_its_cause(files, cause):
         lambda: flat(VAL, "val/") | {"train.tar": tar(class_tars())},
         lambda: by_class(TRAIN) | {"backup.zip": zipped(by_class(VAL)) * 20, "embeddings.parquet": b"0"},
         lambda: flat(TRAIN, "images/"),
+        lambda: {"a.zip": zipped(FORMS["folders"]() | {"cover.jpg": b""})},
+        lambda: FORMS["original"]() | {f"ILSVRC2012_val_{n:08d}.JPEG": b"" for n in range(20)},
         lambda: {"train-0.parquet": parquet(TRAIN), "eval-0.parquet": parquet(VAL), "assets/logo.png": b"0"},
         lambda: {
             "a.tar": shard(
@@ -254,8 +265,9 @@ def test_what_is_broken_or_unclear_is_refused_by_its_cause(files, cause):
         },
     ],
 )
-def test_leftovers_and_other_splits_never_stand_in_for_the_training_set(files):
-    source = open_source(write(files()))
+@pytest.mark.parametrize("root", ["data", "imagenet_eval"])
+def test_leftovers_and_other_splits_never_stand_in_for_the_training_set(files, root):
+    source = open_source(write(files(), root))
     assert dict(zip(source.keys(), (entry.label for entry in source.entries), strict=True)) == {
         name: LABELS[wnid] for name, (wnid, _) in TRAIN.items()
     }
@@ -266,6 +278,14 @@ def test_a_split_that_is_asked_for_must_be_found_and_classes_may_be_named_like_o
         with pytest.raises(UserError, match="named as its validation split"):
             open_source(source, "validation")
     assert len(open_source(write({"freight_train/a.png": b"", "steam_train/b.png": b""}, "rail")).classes) == 2
+
+
+def test_a_part_of_a_reference_is_the_same_fair_draw_from_parquet_as_from_a_folder():
+    images = {f"{n:02d}": ("n01443537", encoded(Image.new("L", (8, 8), n), "PNG")) for n in range(40)}
+    backwards = dict(reversed(images.items()))
+    forms = (write(flat(images), "folder"), write({"a.parquet": parquet(backwards)}, "table"))
+    from_folder, from_parquet = ({x[0, 0, 0] for x in open_image_set(form, 8).images(9)} for form in forms)
+    assert (from_parquet, len(from_parquet)) == (from_folder, 9)
 
 
 def test_an_archive_is_listed_once_until_it_changes(monkeypatch):

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from pydantic import create_model
 
 from infra.errors import UserError
 from pipeline.cli.flags import parse
@@ -10,6 +11,7 @@ from pipeline.cli.main import COMMANDS
 from pipeline.cli.stages import Train
 from pipeline.settings.recipe import PACKAGED, resolve
 from pipeline.settings.site import Site, load_site
+from pipeline.settings.training import TrainSettings
 
 
 def recipe_of(content, flags=None):
@@ -92,3 +94,8 @@ def test_a_model_name_overrides_inherited_sizes_but_not_its_own_layers():
 def test_environment_variables_in_files_are_expanded(monkeypatch):
     monkeypatch.setenv("SCRATCH", "/scratch/me")
     assert recipe_of("source: $SCRATCH/cost$$").source == Path("/scratch/me/cost$")
+
+
+def test_a_setting_that_an_upgrade_adds_does_not_rename_queued_jobs():
+    later = create_model("TrainSettings", __base__=TrainSettings, added=(int, 0))
+    assert repr(later(steps=5)) == repr(TrainSettings(steps=5)) != repr(later(steps=5, added=1))

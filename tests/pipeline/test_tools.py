@@ -1,6 +1,7 @@
 """`dit fetch`, `dit doctor`, Weights & Biases and the cache of compiled code."""
 
 import json
+import shutil
 from pathlib import Path
 
 import yaml
@@ -32,8 +33,17 @@ def test_what_was_fetched_is_found_offline_and_what_was_not_is_named(dit, monkey
     assert "sd-vae-ft-ema" in error
     assert "dinov2-small" in error
     assert "missing.pt does not exist" in dit.refuses("fetch", "quickstart", "--train.init-from=missing.pt")
+    assert "x.pt does not exist" in dit.exits(2, "doctor", "quickstart", "--train.init-from=x.pt", "--dry-run").out
     assert "dit fetch" in dit.refuses("run", "quickstart", out="out")
     assert not Path("out").exists()
+
+
+def test_the_vae_of_shards_from_elsewhere_is_fetched_before_training(dit, recipe, source, tiny_vae):
+    dit.ok("encode", source, "latents", size=32, vae=shutil.copytree(tiny_vae, Path("vae").absolute()))
+    shutil.rmtree("vae")
+    scored = {"score_every": 20, "fid.features": "dinov2-small"}
+    assert "dit fetch" in dit.refuses("train", recipe, data="latents", out="run", **scored)
+    assert not Path("run").exists()
 
 
 def test_the_doctor_runs_a_collective_and_names_each_failure_with_its_fix(dit, monkeypatch):

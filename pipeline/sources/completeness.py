@@ -1,0 +1,63 @@
+"""A download or an unpacking that stopped halfway would pass for a smaller data set."""
+
+import re
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import PurePosixPath
+
+from infra.errors import UserError
+from infra.storage.files import Location, read_json
+from pipeline.sources import imagenet
+from pipeline.sources.source import Entry
+
+_TIMM_INDEX = "_info.json"
+
+
+def check_fully_unpacked(root: Location, images: list[Entry], packs: list[str]) -> None:
+    packed = {PurePosixPath(name).stem for name in filter(_is_of_a_class, packs)}
+    unpacked = {entry.name.partition("/")[0] for entry in images if packed} & imagenet.labels().keys()
+    if unpacked and packed - unpacked:
+        raise UserError(f"{root} is only partly unpacked: {min(packed - unpacked)}.tar has no folder. Unpack it too.")
+
+
+def check_whole_set(root: Location, names: list[str]) -> None:
+    """Shards of one set are named alike, but for their numbers and the hash that Hugging Face may add."""
+    shards = sorted(name for name in names if not _is_of_a_class(name))
+    if len({re.sub(r"-[0-9a-f]{16}\b|\d+", "", name) for name in shards}) + (len(shards) < len(names)) > 1:
+        raise UserError(
+            f"{root} holds {shards[0]} and files that are named unlike it, so they are not shards of one set. "
+            "Give one file, or a folder of one set. If each is a class, unpack them into class folders."
+        )
+    if (count := re.search(r"-of-(\d+)", names[0])) and int(count[1]) != len(names):
+        raise UserError(f"{root} has {len(names)} files like {names[0]}, not {int(count[1])}. Finish the download.")
+    if missing := _listed_with(root, shards) - set(shards):
+        raise UserError(
+            f"{root} lacks {min(missing)}. Finish the download, or to take only a part, move {_TIMM_INDEX} away."
+        )
+    for before, after in pairwise(shards):
+        if _is_a_gap(before, after):
+            raise UserError(
+                f"{root} has no shard between {before} and {after}. "
+                "Finish the download, or to take only a part, number its shards without gaps."
+            )
+
+
+def _is_of_a_class(name: str) -> bool:
+    return PurePosixPath(name).stem in imagenet.labels()
+
+
+def _listed_with(root: Location, shards: list[str]) -> set[str]:
+    """All the files of their split, by timm's index."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):  # another program's file of that name
+        for split in read_json(root / _TIMM_INDEX, {})["splits"].values():
+            if shards[0] in (listed := set(split["filenames"])):
+                return listed
+    return set()
+
+
+def _is_a_gap(before: str, after: str) -> bool:
+    """Only a number with leading zeros is surely a counter. Another may be a year."""
+    first, second = (re.fullmatch(r"(.*?)(\d+)(\.\w+)", name) for name in (before, after))
+    if not (first and second) or first[1] != second[1] or len(first[2]) != len(second[2]):
+        return False
+    return first[2].startswith("0") and int(second[2]) > int(first[2]) + 1
