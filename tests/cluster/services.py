@@ -157,6 +157,7 @@ def ray_head(folder):
     folder.mkdir()
     os.environ |= {"HOME": str(folder), "RAY_TMPDIR": str(folder), "RAY_HEAD_SITE": str(folder / "site.yaml")}
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # at Ray's 15, the other test's ranks would starve these
     (folder / "site.yaml").touch()
     make = ["env", f"DIT_SITE={folder}/site.yaml", "make", "-s", "-C", ROOT]
     output_of(*make, "ray-up", "ARGS=--num-cpus=4 --object-store-memory=200000000")
