@@ -21,17 +21,9 @@ SHARDS = 1 + REPEATS
 
 
 def train_command(case: Case, data: Path, run: Path) -> tuple:
-    model = (
-        "--model.name",
-        case.model,
-        "--size",
-        case.size,
-        "--global-batch",
-        case.batch,
-        "--routing-share",
-        0.5 * case.routed,
-    )
-    return "train", "dit-xl2-256", "--data", data, "--out", run, *model, *case.tuning, *case.precision
+    model = ("--model.name", case.model, "--size", case.size, "--routing-share", 0.5 * case.routed)
+    flags = (*model, "--global-batch", case.batch, *case.tuning, *case.precision)
+    return "train", "dit-xl2-256", "--data", data, "--out", run, *flags
 
 
 def logged_rate(case: Case, command: tuple, run: Path, key: str) -> Side:

@@ -1,4 +1,4 @@
-"""What a training step sends between ranks, and what ZeRO copies within one."""
+"""What a training step sends between ranks."""
 
 import os
 from collections import Counter

@@ -51,22 +51,9 @@ def test_the_tuned_paths_gradients_equal_the_plain_models(zero, ranks):
 
 @pytest.mark.parametrize("flags", [[], ["--kernels"], ["--kernels", "--precision=fp8"], ["--precision=fp8"]])
 def test_the_fast_recipe_follows_float32_through_the_end_of_routing_and_a_resume(dit, recipe, latents, flags):
-    model = [
-        f"--model.{name}"
-        for name in ("objective=flow", "swiglu", "rms-norm", "qk-norm", "rotary", "width=96", "dropout=0")
-    ]
-    train = (
-        "train",
-        recipe,
-        *model,
-        "--routing-share=0.5",
-        "--routing-blocks",
-        0,
-        1,
-        "--routing-until=6",
-        "--data",
-        latents,
-    )
+    model = ("objective=flow", "swiglu", "rms-norm", "qk-norm", "rotary", "width=96", "dropout=0")
+    routing = ("--routing-share=0.5", "--routing-blocks", 0, 1, "--routing-until=6")
+    train = ("train", recipe, *(f"--model.{name}" for name in model), *routing, "--data", latents)
     dit.ok(*train, "--no-compile", "--no-cuda-graphs", out="plain", precision="fp32")
     for out, steps in (("run", 3), ("run", 20), ("undisturbed", 20)):
         dit.ok(*train, *flags, out=out, steps=steps)

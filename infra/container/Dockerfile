@@ -6,12 +6,12 @@ FROM python:3.12-slim
 RUN apt-get update && apt-get install -y --no-install-recommends gcc g++ && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/dit-suite
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY dit dit
 COPY infra infra
 COPY pipeline pipeline
 COPY sweeps sweeps
-RUN pip install --no-cache-dir .
+RUN pip install --no-cache-dir --constraint constraints.txt .
 
 ENV RAY_JOB_STOP_WAIT_TIME_S=600 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 CMD ["dit", "--help"]

@@ -80,8 +80,10 @@ def _kaggle_csv_in(archive: Location) -> bytes | None:
 
 
 def _from_kaggle(table: bytes) -> dict[str, str]:
-    rows = csv.DictReader(table.decode("utf-8-sig").splitlines())
-    return {row["ImageId"].strip(): row["PredictionString"].split()[0] for row in rows}
+    """A row is an image's name, and then a wnid before each of its boxes."""
+    if not (wnids := dict(re.findall(rf"({VALIDATION_NAME.pattern})\W+(n\d{{8}})", table.decode("utf-8-sig")))):
+        raise ValueError("it has no such row")
+    return wnids
 
 
 def _from_devkit(place: Location) -> dict[str, str]:

@@ -238,7 +238,7 @@ def test_other_data_sets_keep_their_own_classes():
         (lambda: class_tars() | {"n01443537/a.JPEG": b""}, "partly unpacked"),
         (lambda: flat(VAL) | {"LOC_val_solution.csv": b"a;b\n1;2"}, "as it came"),
         (
-            lambda: flat(VAL) | {"LOC_val_solution.csv": b"ImageId,PredictionString\n"},
+            lambda: flat(VAL) | {"LOC_val_solution.csv": b"ILSVRC2012_val_00000002; n02129165 1 2 3 4\n"},
             "no label for ILSVRC2012_val_00000001",
         ),
     ],
