@@ -81,7 +81,8 @@ def _kaggle_csv_in(archive: Location) -> bytes | None:
 
 def _from_kaggle(table: bytes) -> dict[str, str]:
     """A row is an image's name, and then a wnid before each of its boxes."""
-    if not (wnids := dict(re.findall(rf"({VALIDATION_NAME.pattern})\W+(n\d{{8}})", table.decode("utf-8-sig")))):
+    rows = ((VALIDATION_NAME.search(row), re.search(r"n\d{8}", row)) for row in table.decode("utf-8-sig").splitlines())
+    if not (wnids := {name[0]: wnid[0] for name, wnid in rows if name and wnid}):
         raise ValueError("it has no such row")
     return wnids
 

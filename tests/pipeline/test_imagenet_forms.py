@@ -170,7 +170,10 @@ def test_an_unlabelled_set_is_one_class_but_imagenets_validation_set_needs_its_l
     with pytest.raises(UserError, match="--labels"):
         open_source(write(flat(VAL), "val"))
     file = write(kaggle(), "elsewhere") / "LOC_val_solution.csv"
-    assert [entry.label for entry in open_source(Path("val"), labels=file).entries] == [1, 291, 999]
+    rearranged = "".join(f'"{wnid} 1 2 3 4";{name}\n' for name, (wnid, _) in VAL.items())
+    for content in (file.read_bytes(), rearranged.encode()):
+        file.write_bytes(content)
+        assert [entry.label for entry in open_source(Path("val"), labels=file).entries] == [1, 291, 999]
 
 
 @pytest.mark.parametrize("images", [VAL, TRAIN | {"n01440764_1": ("n01440764", b"")}], ids=["validation", "train"])
