@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The paper's DiT-XL/2 at 256 px, on what `make encode-latents` wrote. It requeues itself until it is done.
+# The paper's DiT-XL/2 at 256 px, on what `make encode-latents` wrote. It requeues itself until it is done,
+# which is after 7 million steps unless you give --steps.
 #   sbatch [SBATCH OPTIONS] jobs/train_xl2.sh [OPTIONS OF dit train]
 #SBATCH --job-name=train-xl2
 #SBATCH --nodes=2

@@ -27,6 +27,8 @@ _LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
 _READ_BYTES = 8 * 2**20
 _creating_client = threading.Lock()
 _patient = threading.Event()
+listed: dict[str, "S3Path"] = {}
+"""For each bucket in use, a folder that this process may list. A role is often limited to a prefix."""
 
 
 def be_patient() -> None:
@@ -88,6 +90,7 @@ class S3Path:
 
     def is_dir(self) -> bool:
         page = self._request(lambda s3: s3.list_objects_v2(Bucket=self.bucket, Prefix=self._prefix, MaxKeys=1))
+        listed.setdefault(self.bucket, self)
         return bool(page.get("Contents"))
 
     def exists(self) -> bool:
@@ -176,7 +179,8 @@ class S3Path:
                     raise lasting from None
                 if wait is None:
                     raise Fault(
-                        f"Could not reach {self}: {str(error).rstrip('.')}. Check the store, and AWS_ENDPOINT_URL."
+                        f"Could not reach {self}: {str(error).rstrip('.')}. "
+                        "Check the store, the credentials and AWS_ENDPOINT_URL."
                     ) from None
                 time.sleep(wait)
             else:

@@ -15,7 +15,8 @@ LOG_LINE_SECONDS = 30
 
 
 def say(message: str) -> None:
-    print(f"{message}\n", end="", file=sys.stderr, flush=True)  # one write, so that two jobs' lines stay whole
+    sys.stderr.write(f"{message}\n")  # one write, so that two jobs' lines stay whole; Ray Train replaces `print`
+    sys.stderr.flush()
 
 
 def duration(seconds: float) -> str:

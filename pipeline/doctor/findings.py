@@ -12,6 +12,8 @@ from pipeline.downloads import downloads
 from pipeline.settings.recipe import Recipe
 from pipeline.sources.splits import PACKS, Chooser
 
+_WITHOUT_INCEPTION = " Only scoring needs it. Or set `inception_weights` in the site file, or `fid.features: dinov2`."
+
 
 class Finding(NamedTuple):
     verdict: Literal["ok", "note", "FAILED"]
@@ -52,14 +54,15 @@ def training_split(images: Location) -> str:
 
 
 def cached_weights(recipes: list[Recipe], name: str) -> Iterator[Finding]:
-    def look(fetch: Callable[[], object]) -> str:
+    def look(title: str, fetch: Callable[[], object]) -> str:
         try:
             with offline():
                 fetch()
         except NotFetched:
             raise UserError(
                 f"is not here. Run `dit fetch {name}` on a machine with internet and the same home folder."
+                + _WITHOUT_INCEPTION * (title == "features inception")
             ) from None
         return "is here"
 
-    return (attempt(title, partial(look, fetch)) for title, fetch in downloads(recipes).items())
+    return (attempt(title, partial(look, title, fetch)) for title, fetch in downloads(recipes).items())

@@ -12,6 +12,7 @@ from infra.launch.placement import Placement
 from infra.storage.files import remove_tree
 from pipeline.doctor.findings import Finding, attempt, cached_weights, can_read, can_write, training_split
 from pipeline.doctor.job import Examine
+from pipeline.manifests import MANIFEST
 from pipeline.settings.site import Site, site_file
 from pipeline.sweeps.sweep import recipes_in
 
@@ -38,6 +39,12 @@ def examine(
         yield attempt("imagenet", partial(training_split, site.imagenet), fix)
     yield attempt("data", partial(can_write, site.data, token), fix)
     yield (runs := attempt("runs", partial(can_write, site.runs, token), fix))
+
+    if recipe and not recipes[0].source:
+        shards = recipes[0].site_shards(site, None)
+        found = attempt("shards", partial(can_read, shards / MANIFEST))
+        missing = f"{shards} is not made yet. `dit run` makes it, but `dit train` needs it."
+        yield found if found.verdict == "ok" else Finding("note", "shards", missing)
 
     weights = list(cached_weights(recipes, name))
     yield from (each if recipe or each.verdict == "ok" else each._replace(verdict="note") for each in weights)

@@ -17,6 +17,7 @@ from pipeline.results.scores import samples_homes
 
 SWEEP = "sweep.json"
 _CONFIGS: TypeAdapter[Config] = TypeAdapter(Config)
+_WHY_NONE = "If a Slurm job has ended without making one, its log, such as slurm-JOB.out, says why."
 _DEPTH = 3  # the runs folder, a sweep, a trial
 
 
@@ -59,7 +60,7 @@ def record_sweep(out: Location, trials: Sequence[tuple[str, Location, Location, 
 def find_runs(folder: Location, *, required: bool = True) -> list[Run]:
     if not (runs := _search(folder.resolve(), "", _DEPTH)) and required:
         problem = "holds no run" if folder.exists() else "does not exist"
-        raise UserError(f"{folder} {problem}. Give a run, a sweep, or a folder of them.")
+        raise UserError(f"{folder} {problem}. Give a run, a sweep, or a folder of them. " + _WHY_NONE)
     return runs
 
 

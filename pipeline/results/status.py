@@ -21,6 +21,7 @@ from pipeline.results.state import read_state
 
 Queue = dict[str, list[queue.Queued]]
 _QUEUE_TIMEOUT_SECONDS = 2
+_SLURM_STATES = {"PENDING": "queued", "CONFIGURING": "queued", "RUNNING": "running"}
 
 
 class Status(NamedTuple):
@@ -53,14 +54,14 @@ def slurm_queue() -> Queue:
 
 
 def not_yet_runs(jobs: Queue, runs: Sequence[Run], statuses: Sequence[Status]) -> list[Status]:
-    """Training jobs that are pending for the first time have no folder to be found by."""
+    """A training job has no folder to be found by until some seconds after its first start."""
     tags, known = {folder_tag("train", run.folder) for run in runs}, {status.slurm_job for status in statuses}
     return [
-        Status(f"{name.partition('.')[0]} (job {task.id})", "queued", slurm_job=task.id)
+        Status(f"{name.partition('.')[0]} (job {task.id})", _SLURM_STATES[task.state], slurm_job=task.id)
         for name, tasks in jobs.items()
         for task in tasks
         if name.startswith("train-")
-        and task.state == "PENDING"
+        and task.state in _SLURM_STATES
         and task.id not in known
         and tags.isdisjoint(name.split("."))
     ]
@@ -81,7 +82,7 @@ def _read(in_queue: set[str], run: Run) -> Status:
     if (run.folder / MANIFEST).is_file():
         state = "queued" if is_queued else "done"
     elif lease.seems_held(run.folder):
-        state = "running"
+        state, attempt = "running", read_state(run.folder)
     else:
         attempt = read_state(run.folder)
         error = attempt.error if attempt else None

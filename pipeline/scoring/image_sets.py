@@ -58,6 +58,8 @@ def open_image_set(
     location: Location, crop: int | None, leave_out: Collection[str] = (), split: Split | None = None
 ) -> ImageSet:
     """The options apply to image sources. Without a crop, their images must be squares of one size."""
+    if location.suffix == ".npz" and not location.exists():
+        raise UserError(f"{location} does not exist. docs/evaluation.md says where to download ADM's reference files.")
     if location.is_file() and not location.name.lower().endswith(PACKS):
         return _from_npz(location)
     if (location / MANIFEST).exists() or (location / SETTINGS).exists() or any(location.glob("shard-*.index.npy")):

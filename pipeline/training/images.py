@@ -32,7 +32,13 @@ class Images(Subject):
 
     @classmethod
     def read(cls, data: Location, recipe: Recipe) -> Self:
-        shards, wanted = ShardManifest.read(data, "latents"), recipe.encode.size
+        wanted = recipe.encode.size
+        if not data.exists():
+            raise UserError(
+                f"{data} does not exist. Make it with `dit encode SOURCE {data} --size {wanted}`. "
+                "With `imagenet` in the site file, the two paths may be left out."
+            )
+        shards = ShardManifest.read(data, "latents")
         if (size := shards.settings["size"]) != wanted:
             raise UserError(
                 f"The recipe is for {wanted} px, but {data} was encoded at {size} px. "

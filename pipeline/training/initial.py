@@ -48,7 +48,8 @@ class Initial:
             summary += " The classes differ, so it gets a new class table."
         elif "classes" in ours and not found.latents.class_names:
             summary += " It does not name its classes, and keeps their table."
-        if found.latents.vae != wanted.latents.vae:
+        is_bundled = found.latents.vae == str(weights.file.absolute().parent.parent / "vae")  # so of no known name
+        if found.latents.vae != wanted.latents.vae and not is_bundled:
             summary += f" It was trained on latents of {found.latents.vae}, and these are of {wanted.latents.vae}."
         return cls(weights, has_other_classes, summary)
 

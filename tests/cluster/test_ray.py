@@ -99,6 +99,15 @@ def test_what_the_cluster_can_never_meet_fails_at_once(command, recipe, latents)
     assert "needs 8 ranks, each with 1 CPUs, but the Ray cluster has room for 4" in refused.log.read_text()
 
 
+def test_workers_use_s3_with_credentials_of_their_own_and_fail_at_once_without(command, store, bucket, trained):
+    flags = {"count": 2, "steps": 2, "launcher": "ray"}
+    refused = command("sample", trained, bucket / "samples", **flags)
+    assert (refused.wait(), "set them before `make ray-up`" in refused.log.read_text()) == (2, True)
+    environment = ("--runtime-env-json", json.dumps({"env_vars": store.environment}))
+    done = ray_job("submit", *environment, "--", *command_line("dit", "sample", trained, bucket / "samples", **flags))
+    assert (bucket / "samples/manifest.json").is_file(), done.stdout
+
+
 def test_a_head_that_has_gone_is_an_error_and_not_a_wait(command, recipe, latents, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
     refused = command("train", recipe, data=latents, out="run", launcher="ray")

@@ -63,6 +63,11 @@ def test_the_diffusers_form_loads_and_samples_as_the_run_does(dit, exported, tra
     assert torch.equal(joined(package.load(exported / "transformer").state_dict()), expected)
 
 
+def test_fine_tuning_an_export_does_not_take_its_copy_of_the_vae_for_another(dit, exported, recipe, latents):
+    said = dit.ok("train", recipe, data=latents, out="run", init_from=exported, dry_run=True).err
+    assert ("Starting from" in said, "latents of" in said) == (True, False)
+
+
 def test_an_export_remembers_what_was_never_trained(dit, recipe, latents):
     dit.ok("train", recipe, data=latents, out="run", steps=1, label_dropout=0)
     dit.ok("export", "run", "exported")

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from dit.models.config import PAPER_MODELS, DiTConfig
+from infra.launch.slurm.queue import Queued
 from infra.storage import lease
 from infra.storage.files import write_json
 from pipeline.results.figures import figures
@@ -95,6 +96,16 @@ def test_status_tells_every_state_apart(dit, trained):
     )
     assert "The disk is full." in table
     assert "does not exist" in dit.refuses("status", "nowhere")
+
+
+def test_status_lists_each_slurm_job_once_from_its_submission_on(dit, monkeypatch):
+    jobs = {"train-xl2": [Queued("7", "RUNNING", "None"), Queued("8", "PENDING", "Priority")]}
+    monkeypatch.setattr("pipeline.cli.results.slurm_queue", lambda: jobs)
+    assert [(each["slurm_job"], each["state"]) for each in dit.json("status")] == [("7", "running"), ("8", "queued")]
+    write_run("runs/xl2")
+    write_json(Path("runs/xl2/run/state.json"), {"slurm_job": "7"})
+    with lease.hold(Path("runs/xl2/run")):
+        assert [each["name"] for each in dit.json("status")] == ["xl2", "train-xl2 (job 8)"]
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from infra.launch.placement import Placement
 from infra.launch.processes import portable
 from infra.launch.rank import COLLECTIVE_TIMEOUT, Rank
 from infra.launch.ray import ADDRESS_FILE, has_working_dir
+from infra.storage import s3
 from infra.telemetry.terminal import say
 
 _ROOM_POLL_SECONDS = 60
@@ -103,10 +104,27 @@ def _connect(placement: Placement) -> None:
             stop.listen()  # Ray has put in a handler of its own, which exits
 
 
+@cache
+def _check_workers_reach(folder: s3.S3Path) -> None:
+    """A rank would take missing credentials for an outage, and wait."""
+    reach = ray.remote(num_cpus=0, max_retries=0)(lambda: folder.is_dir())
+    try:
+        ray.get(reach.remote())
+    except ray.exceptions.RayError as error:
+        if not is_users_mistake(cause := getattr(error, "cause", error)):
+            raise _lost_worker(error) from None
+        raise UserError(f"{cause} Ray's workers do not have this shell's: set them before `make ray-up`.") from None
+
+
 @dataclass(frozen=True)
 class _Ray(Launcher):
     resources: dict[str, int]
     sharers: int
+
+    def _watched(self, start: Callable[[Work, int], Any], work: Work, count: int) -> Any:
+        for folder in list(s3.listed.values()):
+            _check_workers_reach(folder)
+        return super()._watched(start, work, count)
 
     def _start_apart(self, work: Work, count: int) -> list:
         return _as_tasks(work, [Rank(index, count, 0, self.sharers) for index in range(count)], self.resources)

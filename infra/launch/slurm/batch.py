@@ -36,7 +36,7 @@ def supervise(file: Path) -> Any:
             threading.Thread(target=minder, daemon=True).start()
         job, placement = pickle.loads(file.read_bytes())
     if this_job.restarts():
-        say(f"Job {this_job.job_id()} starts again, after {this_job.restarts()} requeues.")
+        say(f"Job {this_job.job_id()} starts again, after requeue {this_job.restarts()}.")
     try:
         result = _run(job, placement, folder)
         stop.request()  # so that a late signal raises nothing
