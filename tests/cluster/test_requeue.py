@@ -41,7 +41,8 @@ def test_the_first_two_commands_survive_five_requeues_and_a_pull(site, source, t
     assert len(list(Path("runs/slurm").glob("encode-*/*_log.out"))) == 2  # an array
     model = {f"model.{name}": value for name, value in TINY_RECIPE["model"].items()}
     smaller = command_line(**model, **TINY_RECIPE["train"] | LONG, size=32)
-    job = output_of("sbatch", "--parsable", "--time=1", ROOT / "jobs/train_xl2.sh", *smaller)
+    # Beside another test, starting on two nodes can take all of a one-minute limit.
+    job = output_of("sbatch", "--parsable", "--time=2", ROOT / "jobs/train_xl2.sh", *smaller)
     run = Path("runs/dit-xl2-256/run")
 
     ranks = training(run, 2)
