@@ -11,6 +11,7 @@ from pipeline.sources import imagenet
 from pipeline.sources.source import Entry
 
 _TIMM_INDEX = "_info.json"
+_ONE_OF_SO_MANY = re.compile(r"(.*?)\d+-of-(\d+)[^/]*")
 
 
 def check_fully_unpacked(root: Location, images: list[Entry], packs: list[str]) -> None:
@@ -28,13 +29,29 @@ def check_whole_set(root: Location, names: list[str]) -> None:
             f"{root} holds {shards[0]} and files that are named unlike it, so they are not shards of one set. "
             "Give one file, or a folder of one set. If each is a class, unpack them into class folders."
         )
-    if (count := re.search(r"-of-(\d+)", names[0])) and int(count[1]) != len(names):
-        raise UserError(f"{root} has {len(names)} files like {names[0]}, not {int(count[1])}. Finish the download.")
+    check_counts(root, shards)
     if missing := _listed_with(root, shards) - set(shards):
         raise UserError(
             f"{root} lacks {min(missing)}. Finish the download, or to take only a part, move {_TIMM_INDEX} away."
         )
-    for before, after in pairwise(shards):
+    check_no_gaps(root, shards)
+
+
+def check_counts(root: Location, shards: list[str]) -> None:
+    """Of those that are named as train-00003-of-00080 is."""
+    sets: dict[tuple[str, int], list[str]] = {}
+    for found in filter(None, map(_ONE_OF_SO_MANY.fullmatch, shards)):
+        sets.setdefault((found[1], int(found[2])), []).append(found[0])
+    for (_, count), names in sets.items():
+        if len(names) != count:
+            raise UserError(
+                f"{root} has {len(names)} files like {names[0]}, not {count}. "
+                "Finish the download, or to take only a part, drop the count from their names."
+            )
+
+
+def check_no_gaps(root: Location, shards: list[str]) -> None:
+    for before, after in pairwise(sorted(shards)):
         if _is_a_gap(before, after):
             raise UserError(
                 f"{root} has no shard between {before} and {after}. "

@@ -12,6 +12,7 @@ from infra.telemetry.terminal import say
 from pipeline.manifests import fingerprint
 from pipeline.settings.splits import splits_in
 from pipeline.settings.text import EMBEDDED_PROSE, TokenizeSettings
+from pipeline.sources.completeness import check_counts, check_no_gaps
 from pipeline.sources.listing import list_files
 from pipeline.sources.source import DATA
 from pipeline.text import readers
@@ -56,6 +57,10 @@ class Corpus:
         if not formats:
             raise UserError(f"{location} holds no .txt, .jsonl, .parquet or .tar file, plain or compressed.")
         _check_one_split(root, list(formats))
+        if not is_one_file:
+            # Numbered text files are chapters, and JSON Lines are often named by the month.
+            check_counts(root, [name for name, kind in formats.items() if kind != "text"])
+            check_no_gaps(root, [name for name, kind in formats.items() if kind in ("parquet", "archive")])
         if others := sizes.keys() - formats.keys():
             say(f"Passed over {len(others):,} files that are not documents, such as {root / min(others)}.")
         files = [Part(root / name, kind, sizes[name]) for name, kind in formats.items()]

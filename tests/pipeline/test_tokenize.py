@@ -71,8 +71,8 @@ FORMS = {
         "d.jsonl.zst": pyarrow.compress(jsonl(DOCUMENTS[39:]), "zstd", asbytes=True),
     },
     "parquet": {
-        "plain_text/train-0.parquet": parquet(WITH_GAPS[:100]),
-        "plain_text/train-1.parquet": parquet(WITH_GAPS[100:]),
+        "plain_text/train-0-of-2-0123456789abcdef.parquet": parquet(WITH_GAPS[:100]),
+        "plain_text/train-1-of-2-fedcba9876543210.parquet": parquet(WITH_GAPS[100:]),
     },
     "openwebtext": {
         "urlsf_subset00.tar": openwebtext(DOCUMENTS[:27]),
@@ -133,6 +133,14 @@ def test_a_large_vocabulary_and_markers_of_its_own(dit):
     assert stream("out", "validation").tolist() == [70_000, 65_536, 70_001]
 
 
+def test_names_that_only_look_like_an_unfinished_download_are_read_and_so_is_one_shard_given_alone(dit):
+    files = {"01.jsonl": jsonl(["a"]), "03.jsonl": jsonl(["b"]), "best-of-9.jsonl": jsonl(["c"]), "p1-of-9.txt": b"d"}
+    dit.ok("tokenize", write(files), "out", validation_documents=1)
+    assert stream("out", "shard").tolist() == expected(["a", "b", "c"])
+    dit.ok("tokenize", write({"0-of-9.parquet": parquet(["e", "f"])}, "part") + "/0-of-9.parquet", "alone")
+    assert stream("alone", "shard").tolist() == expected(["e"])
+
+
 def test_half_an_emoji_is_not_an_error(dit):
     dit.ok("tokenize", write({"a.jsonl": rb'{"text": "cut \ud83d, whole \ud83d\ude42"}'}), "out")
     assert stream("out", "shard").tolist() == expected(["cut \ufffd, whole 🙂"])
@@ -162,6 +170,9 @@ BAD_LINE_23 = jsonl(DOCUMENTS[:21]) + b'\n{"text": "cut\n' + jsonl(DOCUMENTS)
         ({"a.tar": tar_of(as_files(DOCUMENTS))[:2048]}, "cut short"),
         ({"a.tar": tar_of(as_files(DOCUMENTS))[:2048] + bytes(2**21)}, "goes on after its end"),
         ({"a.tar": tar_of({"b.tar": tar_of({"c.tar": tar_of({})})})}, "c.tar is not a .txt file"),
+        ({f"data/train-{n}-of-3.parquet": parquet(["x"]) for n in (0, 1)}, "2 files like data/train-0-of-3.parquet"),
+        ({"en/c4.0-of-1.json.gz": b"", "de/c4.0-of-2.json.gz": b""}, "like de/c4.0-of-2.json.gz, not 2"),
+        ({f"urlsf_subset0{n}.tar": openwebtext(DOCUMENTS) for n in (0, 2)}, "no shard between urlsf_subset00.tar"),
         ({"a.txt": b" \n"}, "is empty"),
         ({"a.png": b""}, "holds no .txt"),
     ],
