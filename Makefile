@@ -1,22 +1,31 @@
+# Any Python 3 will do here: it only installs uv, which finds or fetches the version in .python-version.
 PYTHON ?= python3
+OWN_UV := .uv/bin/uv
+UV ?= $(or $(shell command -v uv),$(OWN_UV))
+VERSION := $(strip $(shell cat .python-version))
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+INSTALLED := .venv/.installed-$(VERSION)
 
 # Paths reach the shell as variables, never as text, so any file name is safe.
 override SOURCE := $(value SOURCE)
 override OUT := $(value OUT)
 export SOURCE OUT
 
-.PHONY: help install quickstart quickstart-text encode-latents tokenize ray-up ray-down test test-cluster test-gpu test-wheel lint reference bench
+.PHONY: help install quickstart quickstart-text encode-latents tokenize ray-up ray-down test test-slow test-cluster test-gpu test-wheel lint reference bench gpu-report
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
 
 install: $(INSTALLED) ## Build .venv; every other target does this when it has to
 
-$(INSTALLED): pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+$(OWN_UV):
+	$(PYTHON) -m venv --clear .uv
+	.uv/bin/pip install --quiet uv
+
+# A .venv of the right Python is kept, and with it a PyTorch that was chosen for the cluster's driver.
+$(INSTALLED): pyproject.toml | $(filter $(OWN_UV),$(UV))
+	$(BIN)/python --version 2>/dev/null | grep -qF ' $(VERSION).' || $(UV) venv --clear --seed --python $(VERSION) .venv
+	$(UV) pip install --python $(BIN)/python --compile-bytecode --editable '.[dev]'
 	touch $@
 
 quickstart: $(INSTALLED) ## Encode, train, sample and score a small model in a few minutes [OUT=folder]
@@ -37,8 +46,11 @@ ray-up: $(INSTALLED) ## Start a Ray head here, on loopback [ARGS=options of `ray
 ray-down: $(INSTALLED) ## Let its jobs save, and stop it
 	$(BIN)/python -m infra.launch.ray.head down
 
-test: $(INSTALLED) ## Run the tests on the CPU
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal -m 'not gpu' $(ARGS)
+test: $(INSTALLED) ## Run the quick tests on the CPU
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal -m 'not gpu and not slow' $(ARGS)
+
+test-slow: $(INSTALLED) ## Run those with real weights, compiling or kill loops
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal -m 'slow and not gpu' $(ARGS)
 
 test-cluster: $(INSTALLED) ## As root, test against Slurm, Ray, SeaweedFS and Prometheus, started on loopback
 	tests/cluster/run $(BIN)/pytest -n 2 --dist worksteal tests/cluster $(ARGS)
@@ -46,8 +58,8 @@ test-cluster: $(INSTALLED) ## As root, test against Slurm, Ray, SeaweedFS and Pr
 test-gpu: $(INSTALLED) ## Check the GPU paths against fp32 on a CUDA device
 	$(BIN)/pytest -m gpu $(ARGS)
 
-test-wheel: $(INSTALLED) ## Install a built wheel elsewhere, and run it [ARGS=--fresh]
-	tests/wheel $(ARGS)
+test-wheel: $(INSTALLED) $(filter $(OWN_UV),$(UV)) ## Install a built wheel elsewhere, and run it [ARGS=--fresh]
+	UV=$(UV) tests/wheel $(ARGS)
 
 reference: $(INSTALLED) ## Write docs/reference.md from the settings
 	$(BIN)/python -m pipeline.settings.reference >docs/reference.md
@@ -60,3 +72,6 @@ lint: $(INSTALLED) ## Run ruff, mypy and import-linter
 
 bench: $(INSTALLED) ## Time each stage beside its baseline [ARGS='train sample']
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-report: $(INSTALLED) ## Test and time one GPU, into gpu-report.md; it needs no network [ARGS='--out FILE']
+	$(BIN)/python -m benchmarks.gpu_report $(ARGS)

@@ -3,13 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self, TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from typing import Self
 
 
-def ahead(work: Callable[[Item], Result], items: Iterable[Item], *, threads: int, depth: int) -> Iterator[Result]:
+def ahead[Item, Result](
+    work: Callable[[Item], Result], items: Iterable[Item], *, threads: int, depth: int
+) -> Iterator[Result]:
     """`map`, in order, with up to `depth` results prepared before they are asked for."""
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()
@@ -24,7 +23,7 @@ def ahead(work: Callable[[Item], Result], items: Iterable[Item], *, threads: int
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def one_behind(items: Iterable[Item]) -> Iterator[Item]:
+def one_behind[Item](items: Iterable[Item]) -> Iterator[Item]:
     """Each item only once the next has been made."""
     held: list[Item] = []
     for item in items:

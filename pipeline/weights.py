@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,8 +14,6 @@ from dit.weights.loading import load_weights
 from dit.weights.native import Description
 from infra.errors import UserError
 from infra.storage.files import Location, local_copy
-
-Model = TypeVar("Model", bound=Transformer)
 
 
 class Weights(NamedTuple):
@@ -76,7 +74,9 @@ def _read(file: Location, version: tuple[int, int], ema: bool, heads: int | None
     return loaded.description, loaded.sha256
 
 
-def prepare_for_sampling(model: Model, device: torch.device, dtype: torch.dtype, tuning: Tuning) -> Model:
+def prepare_for_sampling[Model: Transformer](
+    model: Model, device: torch.device, dtype: torch.dtype, tuning: Tuning
+) -> Model:
     model = model.cast_weights(dtype).to(device).eval().requires_grad_(False).tune(tuning)
     if tuning.compile:
         for block in model.blocks:  # they share one compilation, where the whole model would take minutes

@@ -5,7 +5,7 @@ Each file carries its `Description`, so it still loads when it is copied away fr
 
 import json
 from collections.abc import Iterator
-from typing import BinaryIO, Literal, Protocol, Self, TypeVar
+from typing import BinaryIO, Literal, Protocol, Self
 
 from pydantic import BaseModel
 
@@ -43,9 +43,6 @@ class PathLike(Protocol):
     def is_file(self) -> bool: ...
     def glob(self, pattern: str, /) -> Iterator[Self]: ...
     def read_bytes(self) -> bytes: ...
-
-
-Place = TypeVar("Place", bound=PathLike)
 
 
 class Latents(BaseModel, frozen=True):
@@ -109,18 +106,18 @@ def check_choice(path: PathLike, description: Description, step: int | None, ema
         raise WeightsError(f"{path} is not of step {step}. To pick a step, give the run's folder.")
 
 
-def checkpoint_folder(run: Place, step: int) -> Place:
+def checkpoint_folder[Place: PathLike](run: Place, step: int) -> Place:
     return run / "checkpoints" / f"step-{step:08d}"
 
 
-def checkpoints(run: Place) -> dict[int, Place]:
+def checkpoints[Place: PathLike](run: Place) -> dict[int, Place]:
     """The complete checkpoints by step, oldest first. The manifest is written last, so it marks them."""
     folders = (manifest.parent for manifest in run.glob("checkpoints/step-*/manifest.json"))
     steps = {folder.name.removeprefix("step-"): folder for folder in folders}
     return dict(sorted((int(step), folder) for step, folder in steps.items() if step.isdecimal()))
 
 
-def weights_file(path: Place, step: int | None, ema: bool) -> tuple[Place, str | None]:
+def weights_file[Place: PathLike](path: Place, step: int | None, ema: bool) -> tuple[Place, str | None]:
     """The file that a run, checkpoint or file name stands for, and the SHA-256 that its manifest, if any, records."""
     if not path.exists():
         raise WeightsError(f"{path} does not exist. Give a run, one of its checkpoints or a weights file.")
@@ -146,7 +143,7 @@ def weights_file(path: Place, step: int | None, ema: bool) -> tuple[Place, str |
     return file, recorded[file.name]
 
 
-def _pick_checkpoint(run: Place, step: int | None) -> Place:
+def _pick_checkpoint[Place: PathLike](run: Place, step: int | None) -> Place:
     found = checkpoints(run)
     if not found:
         hint = f"The run is {run / 'run'}." if checkpoints(run / "run") else "Give the folder that `dit train` wrote."

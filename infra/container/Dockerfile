@@ -1,6 +1,6 @@
 # From the checkout's root:  docker build -f infra/container/Dockerfile -t dit-suite .
 # PyTorch's wheels bring CUDA and NCCL, so the host needs only NVIDIA's driver and container toolkit.
-FROM python:3.12-slim
+FROM python:3.14-slim
 
 # torch.compile needs the compilers.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc g++ && rm -rf /var/lib/apt/lists/*

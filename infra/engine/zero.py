@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,6 @@ from infra.engine.graphs import captured_afterwards
 from infra.engine.optimizer import STATE_KEYS, AdamW, ShardOptimizer
 from infra.launch.rank import Rank
 
-Batch = TypeVar("Batch")
 PARTS = ("raw", *STATE_KEYS)
 
 
@@ -44,7 +43,7 @@ class State(NamedTuple):
     """What the objective remembers. The engine only passes it by."""
 
 
-class Engine(Generic[Batch]):
+class Engine[Batch]:
     """Trains `model` on every rank of a gang. All methods are collectives.
 
     `loss(model, micro_batch)` returns named scalars, among them "loss". `example` is any micro-batch of the right

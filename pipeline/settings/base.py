@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeGuard, TypeVar
+from typing import Annotated, Any, TypeGuard
 
 from pydantic import (
     BaseModel,
@@ -19,7 +19,6 @@ from infra.errors import UserError
 from infra.storage.files import Location, locate
 from pipeline.settings.yaml_file import line_of, read_yaml
 
-Model = TypeVar("Model", bound=BaseModel)
 _OTHER_TOOLS_NAMES = {
     "time": "time_limit",
     "batch_size": "global_batch",
@@ -82,7 +81,7 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def read_settings(schema: type[Model], file: Path) -> Model:
+def read_settings[Model: BaseModel](schema: type[Model], file: Path) -> Model:
     if isinstance(content := read_yaml(file), dict):  # a section whose lines are all commented out is empty, not null
         content = {
             name: value for name, value in content.items() if value is not None or name not in schema.model_fields
@@ -90,7 +89,7 @@ def read_settings(schema: type[Model], file: Path) -> Model:
     return validate(schema, content, str(file), file)
 
 
-def validate(schema: type[Model], values: Any, origin: str, file: Path | None = None) -> Model:
+def validate[Model: BaseModel](schema: type[Model], values: Any, origin: str, file: Path | None = None) -> Model:
     """With the `file` that the values are from, an error gives its line."""
     try:
         return schema.model_validate(values)

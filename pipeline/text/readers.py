@@ -2,14 +2,13 @@
 
 import bz2
 import gzip
-import io
 import json
 import lzma
 import re
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import IO, Any, Literal
 
 from infra.errors import UserError
@@ -23,10 +22,17 @@ _BLANK_LINES = re.compile(r"\n{3,}")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-def _open_zstd(stream: IO[bytes]) -> IO[bytes]:
-    import pyarrow
+@contextmanager
+def _open_zstd(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    """pyarrow's reader would take a file that is cut short for one that has ended."""
+    # It is new in Python 3.14, and the GPU checks import this module under 3.12.
+    from compression import zstd  # type: ignore[import-not-found]
 
-    return io.BufferedReader(pyarrow.CompressedInputStream(stream, "zstd"))
+    try:
+        # Corpora are often packed by `zstd --long=31`, whose window is refused by default.
+        yield zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})
+    except zstd.ZstdError as error:
+        raise OSError(str(error)) from None
 
 
 COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
@@ -41,7 +47,8 @@ COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
 def opened(file: Location) -> Iterator[IO[bytes]]:
     with file.open("rb") as stream:
         try:
-            yield COMPRESSIONS.get(file.suffix.lower(), lambda plain: plain)(stream)
+            with COMPRESSIONS.get(file.suffix.lower(), nullcontext)(stream) as content:
+                yield content
         except (EOFError, OSError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
             if getattr(error, "errno", None):  # the storage failed, and not the file
                 raise

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,8 +13,6 @@ from infra.background import ahead
 from infra.launch.rank import Rank
 from pipeline.shards.latents import MOMENTS, VIEWS, read_moments
 from pipeline.shards.reader import ShardReader
-
-Wanted = TypeVar("Wanted")
 
 
 class Order:
@@ -79,7 +77,7 @@ def latent_batches(
     return map(LatentBatch._make, on_device_ahead(read, ((at, order.examples_at(at)) for at in positions), rank.device))
 
 
-def on_device_ahead(
+def on_device_ahead[Wanted](
     read: Callable[[Wanted], Sequence[Tensor]], wanted: Iterable[Wanted], device: torch.device
 ) -> Iterator[list[Tensor]]:
     """Read some steps ahead of need. The threads make no CUDA call, which would break a graph's capture."""

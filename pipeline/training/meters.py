@@ -3,14 +3,11 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import psutil
 import torch
 
 from infra.telemetry import gauges
-
-Item = TypeVar("Item")
 
 
 class Meters:
@@ -19,7 +16,7 @@ class Meters:
         self._waited = 0.0
         self._forward: tuple | None = None
 
-    def waiting_for(self, items: Iterator[Item]) -> Iterator[Item]:
+    def waiting_for[Item](self, items: Iterator[Item]) -> Iterator[Item]:
         start = time.perf_counter()
         for item in items:
             self._waited += time.perf_counter() - start

@@ -167,6 +167,7 @@ BAD_LINE_23 = jsonl(DOCUMENTS[:21]) + b'\n{"text": "cut\n' + jsonl(DOCUMENTS)
         ({"a.txt": b"x" * 5001}, "--documents line"),
         ({"a.jsonl.gz": gzip.compress(jsonl(DOCUMENTS))[:-30]}, "cut short"),
         ({"a.jsonl.zst": pyarrow.compress(jsonl(DOCUMENTS), "zstd", asbytes=True)[:-9]}, "cut short"),
+        ({"a.jsonl.zst": jsonl(DOCUMENTS)}, "a.jsonl.zst is damaged"),
         ({"a.tar": tar_of(as_files(DOCUMENTS))[:2048]}, "cut short"),
         ({"a.tar": tar_of(as_files(DOCUMENTS))[:2048] + bytes(2**21)}, "goes on after its end"),
         ({"a.tar": tar_of({"b.tar": tar_of({"c.tar": tar_of({})})})}, "c.tar is not a .txt file"),

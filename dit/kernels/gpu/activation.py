@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dit.kernels.fp8 import empty_operand
-from dit.kernels.gpu.rows import ROWS_IN_A_SUM, load, row_options, store_operand, wanted
+from dit.kernels.gpu.rows import ROWS_IN_A_SUM, below, load, row_options, store_operand, wanted
 
 # The tanh form of GELU is u sigmoid(a u + b u^3), which takes one exponential.
 _A, _B = tl.constexpr(math.sqrt(8 / math.pi)), tl.constexpr(0.044715 * math.sqrt(8 / math.pi))
@@ -56,7 +56,7 @@ def _backward(
     first_sum, second_sum = tl.zeros_like(first_bias), tl.zeros_like(first_bias)
     for offset in range(ROWS):
         row = part * ROWS + offset
-        at, inside = row * WIDTH * (1 + GATED) + columns, (columns < WIDTH) & (row < rows)
+        at, inside = row * WIDTH * (1 + GATED) + columns, below(columns, WIDTH, row < rows)
         dy, x = load(slope + row * WIDTH + columns, inside), load(u + at, inside) + first_bias
         if GATED:
             s = tl.sigmoid(x)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dit.kernels import query_key
-from dit.kernels.gpu.rows import ROWS_IN_A_SUM, dense, load
+from dit.kernels.gpu.rows import ROWS_IN_A_SUM, below, dense, load
 
 _EPS = tl.constexpr(query_key.EPS)
 
@@ -110,7 +110,7 @@ def _backward(
         second_sum = tl.zeros((HEADS_BLOCK, HALF_BLOCK), tl.float32)
         for offset in range(ROWS):
             row = part * ROWS + offset
-            at, inside = (3 * row + which) * WIDTH + tile, (heads < HEADS) & (features < HALF) & (row < rows)
+            at, inside = (3 * row + which) * WIDTH + tile, (heads < HEADS) & below(features, HALF, row < rows)
             d1, d2 = _halves((query_slope, key_slope, value_slope)[which] + row * WIDTH + tile, inside, HALF)
             if which < 2:
                 d1, d2 = _rotate(d1, d2, rotation, row, angles, features, -1, HALF)

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dit.kernels.fp8 import empty_operand
-from dit.kernels.gpu.rows import ROWS_IN_A_SUM, dense, load, row_options, store_operand, wanted
+from dit.kernels.gpu.rows import ROWS_IN_A_SUM, below, dense, load, row_options, store_operand, wanted
 
 
 def forward(
@@ -102,7 +102,7 @@ def _backward(
     shift_sum, factor_sum, gate_sum = tl.zeros_like(factor), tl.zeros_like(factor), tl.zeros_like(factor)
     for offset in range(ROWS):
         token = part * ROWS + offset
-        at, inside = (example * tokens + token) * WIDTH + columns, (columns < WIDTH) & (token < tokens)
+        at, inside = (example * tokens + token) * WIDTH + columns, below(columns, WIDTH, token < tokens)
         dy = load(slope + at, inside)
         normal, shrink = _normalise(load(total + at, inside), inside, eps, WIDTH, CENTRED)
         shift_sum += dy

@@ -27,6 +27,12 @@ def dense(tensor: Tensor | None) -> Tensor | None:
 
 
 @triton.jit
+def below(indices, limit, exists):
+    """(indices < limit) & exists, for one truth value. Triton 3.9's interpreter would make integers of that mask."""
+    return indices < tl.where(exists, limit, 0)
+
+
+@triton.jit
 def load(pointer, inside):
     return tl.load(pointer, inside, other=0).to(tl.float32)
 
