@@ -10,7 +10,7 @@ import tyro
 from benchmarks import images, listing, overheads, restarts, scores, text, traffic
 from benchmarks.accuracy import latent_accuracy
 from benchmarks.case import ON_GPU, SHAPES, Case
-from benchmarks.measure import Row
+from benchmarks.measure import HEADING, cells
 from benchmarks.text_quality import text_quality
 from infra.devices import cpu_cores
 
@@ -40,15 +40,11 @@ def main(names: tuple[str, ...] = (), /, case: Annotated[Case, tyro.conf.arg(nam
         raise SystemExit("`s3` needs a bucket. Give --s3 s3://bucket/folder.")
     print(f"{torch.cuda.get_device_name() if ON_GPU else f'{cpu_cores()} CPU cores'}, torch {torch.__version__}")
     if compared := [name for name in names or COMPARED if name in COMPARED]:
-        print(
-            "\n| Work, a second | Ours | Baseline | Ratio | Ceiling | Peak GB, ours / baseline |\n|---"
-            + "|--:" * 5
-            + "|"
-        )
+        print(f"\n{HEADING}")
     for name in compared:
         for shaped, scratch in _runs(name, case):
             for row in COMPARED[name](shaped, scratch):
-                print(_cells(row), flush=True)
+                print(cells(row), flush=True)
     if costs := [name for name in names if name in COSTS]:
         print("\n| Cost | Measured |\n|---|--:|")
     for name in costs:
@@ -64,13 +60,6 @@ def _runs(name: str, case: Case) -> Iterator[tuple[Case, Path]]:
     for shape in [{}] if is_sized else SHAPES.get(name, [{}]):
         with TemporaryDirectory(prefix="dit-bench-") as scratch:
             yield replace(case, **shape), Path(scratch)
-
-
-def _cells(row: Row) -> str:
-    work, ours, baseline, ceiling = row
-    rates = ["" if x is None else f"{x:,.0f}" if x >= 100 else f"{x:#.3g}" for x in (ours.rate, baseline.rate, ceiling)]
-    memory = f"{ours.peak_bytes / 1e9:.1f} / {baseline.peak_bytes / 1e9:.1f}"
-    return f"| {work} | {rates[0]} | {rates[1]} | {ours.rate / baseline.rate:.2f}x | {rates[2]} | {memory} |"
 
 
 if __name__ == "__main__":

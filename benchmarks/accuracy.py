@@ -8,8 +8,9 @@ from diffusers import AutoencoderKL
 
 from benchmarks.case import Case
 from benchmarks.measure import run_dit
+from dit.kernels.float32 import exact_float32
 from dit.weights.native import DEFAULT_VAE, LATENT_SCALE
-from infra.devices import default_device, exact_float32
+from infra.devices import default_device
 from infra.telemetry.terminal import progress
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.latents import read_moments

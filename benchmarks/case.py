@@ -32,8 +32,8 @@ class Case:
 
     fp8: bool = False
     """Train and sample in fp8. The baselines stay in bf16."""
-    kernels: bool = False
-    """Use the Triton kernels."""
+    kernels: bool | None = None
+    """Use the Triton kernels. Default: as the commands decide."""
     routed: bool = False
     """Train with half of the tokens routed. The baseline and the ceiling stay dense."""
     source: Path | None = None
@@ -65,7 +65,7 @@ class Case:
     @property
     def tuning(self) -> list[str]:
         """A benchmark is too short to be compiled by default on a CPU, as real work is."""
-        return ["--compile", *["--kernels"] * self.kernels]
+        return ["--compile", *{True: ["--kernels"], False: ["--no-kernels"], None: []}[self.kernels]]
 
     @property
     def precision(self) -> list[str]:

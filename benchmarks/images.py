@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from benchmarks import image_baselines as baselines
 from benchmarks import inputs
 from benchmarks.case import Case
-from benchmarks.measure import REPEATS, Row, Side, ceiling, rate, run_dit, shard_to_shard, steady
+from benchmarks.measure import REPEATS, WARM_SHARDS, Row, Side, both, ceiling, rate, run_dit, shard_to_shard, steady
 from infra.launch.rank import Rank
 from infra.telemetry.metrics import read_metrics
 from pipeline import costs
@@ -17,7 +19,8 @@ from pipeline.shards.format import ShardManifest
 from pipeline.shards.reader import ShardReader
 from pipeline.training.batches import Order, latent_batches
 
-SHARDS = 1 + REPEATS
+SHARDS = WARM_SHARDS + REPEATS
+_SHARDS_IN_A_COUNT = 4
 
 
 def train_command(case: Case, data: Path, run: Path) -> tuple:
@@ -28,19 +31,15 @@ def train_command(case: Case, data: Path, run: Path) -> tuple:
 
 def logged_rate(case: Case, command: tuple, run: Path, key: str) -> Side:
     measured = run_dit(*command, "--steps", (1 + REPEATS) * case.steps, "--log-every", case.steps)
-    return Side(median(row[key] for row in read_metrics(run)[1:]), measured.peak_bytes)
+    return Side(median(row[key] for row in read_metrics(run)[1:]), measured.peak_bytes, measured.kernels)
 
 
 def train(case: Case, scratch: Path) -> Iterator[Row]:
     """With DeepSpeed, the full loss, the EMA and data loading."""
     data, run = inputs.latent_shards(scratch / "latents", case, count=1024), scratch / "run"
-    ours = logged_rate(case, train_command(case, data, run), run, "images_per_second")
-    yield Row(
-        f"Training {case.title}{', routed' * case.routed}: images",
-        ours,
-        steady(baselines.training, case),
-        ceiling(3 * case.config.gflops),
-    )
+    ours = partial(logged_rate, case, train_command(case, data, run), run, "images_per_second")
+    sides = both(ours, partial(steady, baselines.training, case))
+    yield Row(f"Training {case.title}{', routed' * case.routed}: images", *sides, ceiling(3 * case.config.gflops))
 
 
 def sample_rate(case: Case, scratch: Path, weights: Path, shard: int, steps: int, *flags: object) -> Side:
@@ -53,27 +52,33 @@ def sample_rate(case: Case, scratch: Path, weights: Path, shard: int, steps: int
 def sample(case: Case, scratch: Path) -> Iterator[Row]:
     """With a decoder of next to no work, as the baseline has none."""
     flags = ("--batch", case.batch, "--guidance", 1.5, "--decoder", inputs.random_vae(scratch / "vae", [4] * 4))
-    ours = sample_rate(case, scratch, inputs.weights(scratch, case.config), case.batch, 2 * case.steps, *flags)
-    baseline = steady(baselines.guided_sampling, case)
-    yield Row(f"Guided sampling {case.title}: image-steps", ours, baseline, ceiling(2 * case.config.gflops))
+    ours = partial(sample_rate, case, scratch, inputs.weights(scratch, case.config), case.batch, 2 * case.steps, *flags)
+    sides = both(ours, partial(steady, baselines.guided_sampling, case))
+    yield Row(f"Guided sampling {case.title}: image-steps", *sides, ceiling(2 * case.config.gflops))
 
 
 def decode(case: Case, scratch: Path) -> Iterator[Row]:
     """`dit sample` with a model of next to no work, to finished shards of PNG. As a flow, it gives latents near 1."""
     config = case.config.model_copy(update={"depth": 1, "width": 16, "heads": 1, "objective": "flow"})
     vae = inputs.vae(scratch, case)
-    ours = sample_rate(case, scratch, inputs.weights(scratch, config), case.count // SHARDS, 2, "--decoder", vae)
+    weights, shard = inputs.weights(scratch, config), case.count // _SHARDS_IN_A_COUNT
+    ours, baseline = both(
+        partial(sample_rate, case, scratch, weights, shard, 2, "--decoder", vae),
+        partial(steady, baselines.coding, case, vae, "decode"),
+    )
     limit = ceiling(costs.evaluation_gflops(config, SampleSettings(count=1, steps=2)))
-    baseline = steady(baselines.coding, case, vae, "decode")
     yield Row(f"Decoding at {case.size} px: images", ours._replace(rate=ours.rate / 2), baseline, limit)
 
 
 def encode(case: Case, scratch: Path) -> Iterator[Row]:
     """From JPEG files to finished shards."""
-    vae, shard, out = inputs.vae(scratch, case), case.count // SHARDS, scratch / "out"
+    vae, shard, out = inputs.vae(scratch, case), case.count // _SHARDS_IN_A_COUNT, scratch / "out"
     flags = ("--size", case.size, "--vae", vae, "--shard-size", shard, *case.tuning)
-    ours = shard_to_shard(run_dit("encode", inputs.jpeg_folder(scratch / "images", case), out, *flags), out, 2 * shard)
-    baseline = steady(baselines.coding, case, vae, "encode")
+    images = inputs.jpeg_folder(scratch / "images", replace(case, count=SHARDS * shard))
+    ours, baseline = both(
+        lambda: shard_to_shard(run_dit("encode", images, out, *flags), out, 2 * shard),
+        partial(steady, baselines.coding, case, vae, "encode"),
+    )
     yield Row(f"Encoding at {case.size} px: views", ours, baseline, ceiling(costs.encoding_gflops(case.size, 1) / 2))
 
 

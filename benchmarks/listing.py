@@ -39,7 +39,7 @@ def listing(case: Case, scratch: Path) -> Iterator[tuple[str, str]]:
             rows = [{"image": {"bytes": b"", "path": name}, "label": label} for name in names]
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), parquet / f"{label}.parquet")
     for form, location in forms.items():
-        count, seconds, peak = isolated(_count, location, CUDA_VISIBLE_DEVICES="")
+        count, seconds, peak, _ = isolated(_count, location, CUDA_VISIBLE_DEVICES="")
         yield f"Listing {count:,} images in {form}", f"{seconds:.0f} s, {peak / 1e9:.1f} GB"
 
 

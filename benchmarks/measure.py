@@ -3,9 +3,11 @@
 import multiprocessing
 import os
 import re
+import threading
 import time
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -14,11 +16,15 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks import turns
 from benchmarks.case import ON_GPU
 from infra.devices import default_device, has_fast_bf16, keep_freed_memory, matmul_flops, synchronize
 from pipeline.cli.main import main
 
 REPEATS = 3
+WARM_SHARDS = 2
+_starting = threading.Lock()
+HEADING = "| Work, a second | Ours | Baseline | Ratio | Ceiling | Peak GB, ours / baseline |\n|---" + "|--:" * 5 + "|"
 
 
 class Measured(NamedTuple):
@@ -27,11 +33,14 @@ class Measured(NamedTuple):
     """Of the call, which includes what it imports beyond PyTorch."""
     peak_bytes: int
     """Reserved on the GPU, as graphs hold memory that counts as free; or else of the process."""
+    kernels: tuple[turns.Kernel, ...]
 
 
 class Side(NamedTuple):
     rate: float
     peak_bytes: int
+    kernels: tuple[turns.Kernel, ...] = ()
+    failure: str = ""
 
 
 class Row(NamedTuple):
@@ -41,38 +50,71 @@ class Row(NamedTuple):
     ceiling: float | None = None
 
 
+def cells(row: Row) -> str:
+    work, ours, baseline, ceiling = row
+    rates = ["" if x is None else f"{x:,.0f}" if x >= 100 else f"{x:#.3g}" for x in (ours.rate, baseline.rate, ceiling)]
+    memory = f"{ours.peak_bytes / 1e9:.1f} / {baseline.peak_bytes / 1e9:.1f}"
+    return f"| {work} | {rates[0]} | {rates[1]} | {ours.rate / baseline.rate:.2f}x | {rates[2]} | {memory} |"
+
+
+def both(ours: Callable[[], Side], baseline: Callable[[], Side]) -> tuple[Side, Side]:
+    """Where processes take turns, the two prepare side by side, and either may fail alone."""
+    if not turns.are_taken():
+        return ours(), baseline()
+
+    def attempt(side: Callable[[], Side]) -> Side:
+        try:
+            return side()
+        except (Exception, SystemExit):
+            traceback.print_exc()
+            return Side(float("nan"), 0, failure=traceback.format_exc())
+
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(attempt, (ours, baseline))
+    return first, second
+
+
 def rate(work: Callable[[], Any], items: float) -> float:
     """Items a second: the median of a few runs, after one that warms up."""
+    work()
+    if turns.are_taken():
+        turns.take_turn()
+        with turns.profiled():
+            work()
+    synchronize(default_device())
     seconds = []
-    for _ in range(1 + REPEATS):
+    for _ in range(REPEATS):
         start = time.perf_counter()
         work()
         synchronize(default_device())
         seconds.append(time.perf_counter() - start)
-    return items / median(seconds[1:])
+    return items / median(seconds)
 
 
 def isolated(function: Callable[..., Any], *arguments: Any, **environment: str) -> Measured:
     context = multiprocessing.get_context("spawn")
-    with patch.dict(os.environ, THP_MEM_ALLOC_ENABLE="1", **environment), ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_measure, function, *arguments).result()
+    with ProcessPoolExecutor(1, context) as pool:
+        with _starting, patch.dict(os.environ, THP_MEM_ALLOC_ENABLE="1", **environment):
+            measuring = pool.submit(_measure, function, *arguments)
+        return measuring.result()
 
 
 def _measure(function: Callable[..., Any], *arguments: Any) -> Measured:
     if not ON_GPU:
         keep_freed_memory()
     os.dup2(2, 1)  # stdout is for the tables
-    start, result = time.perf_counter(), function(*arguments)
+    with turns.preparing(), turns.turn_of_a_command():
+        start, result = time.perf_counter(), function(*arguments)
     # Not getrusage, whose peak is inherited from the parent.
     (kilobytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
     peak = torch.cuda.max_memory_reserved() if ON_GPU else 1024 * int(kilobytes)
-    return Measured(result, time.perf_counter() - start, peak)
+    return Measured(result, time.perf_counter() - start, peak, tuple(turns.costliest))
 
 
 def steady(function: Callable[..., float], *arguments: Any, **environment: str) -> Side:
     """Of a function that gives its own rate."""
     measured = isolated(function, *arguments, **environment)
-    return Side(measured.result, measured.peak_bytes)
+    return Side(measured.result, measured.peak_bytes, measured.kernels)
 
 
 def whole(measured: Measured, items: float) -> Side:
@@ -89,9 +131,9 @@ def dit_here(*arguments: str) -> None:
 
 
 def shard_to_shard(measured: Measured, folder: Path, items_in_a_shard: float) -> Side:
-    """From the first shard's end to the last's, which leaves out start-up and compiling."""
-    times = [file.stat().st_mtime for file in sorted(folder.glob("*.tar"))]
-    return Side(items_in_a_shard * (len(times) - 1) / (times[-1] - times[0]), measured.peak_bytes)
+    """From the end of the warm-up's shards to the last's, which leaves out start-up and compiling."""
+    times = [file.stat().st_mtime for file in sorted(folder.glob("*.tar"))[WARM_SHARDS - 1 :]]
+    return Side(items_in_a_shard * (len(times) - 1) / (times[-1] - times[0]), measured.peak_bytes, measured.kernels)
 
 
 def ceiling(gflops: float, *, fp32: bool = False) -> float:
@@ -101,7 +143,12 @@ def ceiling(gflops: float, *, fp32: bool = False) -> float:
 
 @cache
 def _flops(dtype: torch.dtype) -> float:
-    return isolated(matmul_flops, default_device(), dtype).result
+    return isolated(_flops_in_turn, dtype).result
+
+
+def _flops_in_turn(dtype: torch.dtype) -> float:
+    turns.take_turn()
+    return matmul_flops(default_device(), dtype)
 
 
 def autocast() -> torch.autocast:

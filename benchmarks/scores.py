@@ -68,7 +68,7 @@ def nll(case: Case, scratch: Path) -> Iterator[Row]:
 
 def precision_recall(case: Case, scratch: Path) -> Iterator[tuple[str, str]]:
     for samples in (5_000, 50_000):
-        _, seconds, peak = isolated(_precision_recall, samples)
+        _, seconds, peak, _ = isolated(_precision_recall, samples)
         yield f"Precision and recall of {samples:,} samples against 10,000", f"{seconds:.0f} s, {peak / 1e9:.1f} GB"
 
 

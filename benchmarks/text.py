@@ -5,6 +5,7 @@ import json
 import lzma
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from benchmarks import inputs
 from benchmarks import text_baselines as baselines
 from benchmarks.case import Case
 from benchmarks.images import logged_rate, sample_rate
-from benchmarks.measure import Row, ceiling, dit_here, rate, steady
+from benchmarks.measure import Row, both, ceiling, dit_here, rate, steady
 from dit.weights.native import DEFAULT_TOKENIZER
 from pipeline.settings.text import EMBEDDED_TOKENIZER
 from pipeline.shards.format import ShardManifest
@@ -27,17 +28,18 @@ def train_text(case: Case, scratch: Path) -> Iterator[Row]:
     size = [f"--langdit.{name}={getattr(config, name)}" for name in ("depth", "width", "heads", "length")]
     flags = ("--langdit.preset=R7", "--langdit.packing=crops", f"--global-batch={case.text_batch}", *size)
     command = ("train", "langflow-owt", "--data", data, "--out", run, *flags, *case.tuning, *case.precision)
-    tokens = logged_rate(case, command, run, "tokens_per_second")
-    ours, baseline = tokens._replace(rate=tokens.rate / config.length), steady(baselines.training, case)
+    logged = partial(logged_rate, case, command, run, "tokens_per_second")
+    tokens, baseline = both(logged, partial(steady, baselines.training, case))
+    ours = tokens._replace(rate=tokens.rate / config.length)
     yield Row(f"Training {case.text_title}: sequences", ours, baseline, ceiling(3 * config.gflops))
 
 
 def sample_text(case: Case, scratch: Path) -> Iterator[Row]:
     weights = inputs.weights(scratch, case.text_config)
     flags = ("--batch", case.text_batch, "--decoder", EMBEDDED_TOKENIZER)
-    ours = sample_rate(case, scratch, weights, case.text_batch, 4 * case.steps, *flags)
-    baseline = steady(baselines.sampling, case)
-    yield Row(f"Sampling {case.text_title}: sequence-calls", ours, baseline, ceiling(case.text_config.gflops))
+    ours = partial(sample_rate, case, scratch, weights, case.text_batch, 4 * case.steps, *flags)
+    sides = both(ours, partial(steady, baselines.sampling, case))
+    yield Row(f"Sampling {case.text_title}: sequence-calls", *sides, ceiling(case.text_config.gflops))
 
 
 def tokenize(case: Case, scratch: Path) -> Iterator[Row]:

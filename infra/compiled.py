@@ -5,7 +5,6 @@ Pointing that cache at a shared file system would have hundreds of ranks race fo
 
 import hashlib
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -20,10 +19,11 @@ class CompiledCode:
 
     def __init__(self, folder: Path, work: object, rank: Rank, *, enabled: bool) -> None:
         device = torch.cuda.get_device_name(rank.device) if rank.device.type == "cuda" else "cpu"
-        key = repr((work, device, rank.count, torch.__version__, version("dit-suite")))
+        key = repr((work, device, rank.count, torch.__version__))
         self._file = folder / hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()[:16]
         self._unsaved = enabled and rank.is_leader
         if enabled:
+            allow_many_shapes()
             with suppress(OSError):
                 torch.compiler.load_cache_artifacts(self._file.read_bytes())
 
@@ -31,6 +31,15 @@ class CompiledCode:
         """Call it when a whole step or batch has run. Only the first call writes."""
         unsaved, self._unsaved = self._unsaved, False
         if unsaved and (saved := torch.compiler.save_cache_artifacts()):
-            with suppress(OSError, Fault, UserError):  # a home folder may be full, or read-only on compute nodes
-                self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that will be run
-                write_bytes(self._file, saved[0])
+            store(self._file, saved[0])
+
+
+def store(file: Path, content: bytes) -> None:
+    with suppress(OSError, Fault, UserError):  # a home folder may be full, or read-only on compute nodes
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that will be run
+        write_bytes(file, content)
+
+
+def allow_many_shapes() -> None:
+    """A block is compiled for each shape, path and mode, and by default the ninth is an error."""
+    torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)

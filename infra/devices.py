@@ -5,7 +5,6 @@ import os
 import shutil
 import sysconfig
 import time
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -46,13 +45,16 @@ class Hardware:
     runs_fp8: bool = True
     """A CPU emulates it."""
     is_guess: bool = False
+    name: str = ""
+    """The model of a GPU."""
 
     @classmethod
     def here(cls) -> Self:
         device = default_device()
         memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
         runs_fp8 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
-        return cls(device.type, memory, has_fast_bf16(device), _missing_for_compile(device), runs_fp8)
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+        return cls(device.type, memory, has_fast_bf16(device), _missing_for_compile(device), runs_fp8, name=name)
 
     @classmethod
     def typical(cls, gpu: bool) -> Self:
@@ -101,8 +103,3 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
         synchronize(device)
         fastest = min(fastest, time.perf_counter() - start)
     return 2 * side**3 / fastest
-
-
-def exact_float32() -> AbstractContextManager:
-    """By default, cuDNN's float32 convolutions round their inputs to ten bits."""
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)

@@ -11,6 +11,14 @@ class Fault(Exception):
     """The machine, the storage or the arithmetic failed under a valid request."""
 
 
+class RankLost(Fault):
+    """A rank's process ended without a word."""
+
+
+class TuningFailed(Fault):
+    """The kernels, the CUDA graphs or the compiler failed or were wrong, so a plainer way may still work."""
+
+
 class Stopped(BaseException):
     """A signal asked the work to end. Like KeyboardInterrupt, it must pass through libraries' `except Exception`."""
 
@@ -21,6 +29,11 @@ class Stopped(BaseException):
 def is_users_mistake(error: BaseException) -> bool:
     """Packages that may not import this one mark their errors with the attribute."""
     return getattr(error, "is_users_mistake", False) or isinstance(error, PermissionError | NotADirectoryError)
+
+
+def likeliest_cause(failures: list[BaseException]) -> BaseException:
+    """Of several ranks' failures, earliest first. Those that only lost a peer are of neither of these kinds."""
+    return next((each for each in failures if is_users_mistake(each) or isinstance(each, TuningFailed)), failures[0])
 
 
 def exit_status(error: BaseException) -> int:

@@ -6,6 +6,7 @@
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-gpu=8
+#SBATCH --mem-per-gpu=30G
 #SBATCH --requeue
 #SBATCH --open-mode=append
 

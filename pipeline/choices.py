@@ -1,11 +1,16 @@
 """The defaults that depend on the device."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import torch
 
 from dit.kernels import fp8
 from dit.kernels.tuning import Tuning
 from infra.devices import Hardware
+from infra.engine.zero import Execution
 from infra.errors import UserError
+from infra.telemetry.terminal import say
 from pipeline.settings.tuned import Precision, Tuned
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
@@ -13,6 +18,27 @@ DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfl
 
 LONG_ON_A_CPU = 100_000
 """Gflops of work, some ten minutes on two cores, over which compiling repays its minute."""
+
+
+class TunedPath(NamedTuple):
+    """What makes a stage faster than plain PyTorch, in the order in which each is given up."""
+
+    kernels: bool = False
+    cuda_graphs: bool = False
+    compile: bool = False
+
+    def __str__(self) -> str:
+        used = [name for name, is_on in zip(("kernels", "CUDA graphs", "compiling"), self, strict=True) if is_on]
+        return " and ".join(filter(None, [", ".join(used[:-1]), *used[-1:]])) or "the plain path"
+
+    def lower(self) -> "TunedPath":
+        return self._replace(**{self._fields[self.index(True)]: False})
+
+    def tuning(self, precision: Precision | None = None) -> Tuning:
+        return Tuning(self.compile, self.kernels, fp8=precision == "fp8")
+
+    def applied_to(self, execution: Execution) -> Execution:
+        return replace(execution, compile=self.compile, cuda_graphs=self.cuda_graphs)
 
 
 def choose_precision(requested: Precision | None, hardware: Hardware) -> Precision:
@@ -26,14 +52,16 @@ def check_precision(precision: Precision | None, width: int, hardware: Hardware)
         raise UserError(f"fp8 needs a width that is a multiple of {fp8.ALIGNMENT}, not {width}. Use --precision bf16.")
 
 
-def choose_tuning(settings: Tuned, hardware: Hardware, gflops: float = 0, precision: Precision | None = None) -> Tuning:
-    """`gflops` is the work in all. It matters only on a CPU."""
+def choose_path(settings: Tuned, hardware: Hardware, gflops: float = 0) -> TunedPath:
+    """What to try first. `gflops` is the work in all, and matters only on a CPU."""
     on_gpu, missing = hardware.kind == "cuda", hardware.missing_for_compile
-    compile = on_gpu or (gflops > LONG_ON_A_CPU and not missing) if settings.compile is None else settings.compile
-    tuning = Tuning(compile, kernels=settings.kernels and on_gpu, fp8=precision == "fp8")
-    if (tuning.compile or tuning.kernels) and missing:
+    if missing and (settings.compile or (settings.kernels and on_gpu)):
         raise UserError(
             f"Compiling needs {missing}. Install them, or turn compiling off, which is slower: "
             "--no-compile and no --kernels, or `compile: false` in the recipe or site file."
         )
-    return tuning
+    if missing and on_gpu and settings.compile is None:
+        say(f"Warning: compiling needs {missing}. Without them, this will be slower.")
+    compile = (on_gpu or gflops > LONG_ON_A_CPU) and not missing if settings.compile is None else settings.compile
+    kernels = compile and settings.self_check if settings.kernels is None else settings.kernels
+    return TunedPath(kernels=kernels and on_gpu, compile=compile)

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from dit.models.config import BLOCK_SWITCHES
 from dit.weights.native import checkpoints
@@ -12,6 +12,7 @@ from infra.errors import Fault, UserError
 from infra.storage import lease
 from infra.storage.files import PARTIAL, Location, free_bytes, remove_partials
 from pipeline.manifests import MANIFEST, Kind, Stored
+from pipeline.settings.base import merge
 
 SETTINGS = "settings.json"
 RECEIPTS = "pieces"
@@ -19,6 +20,8 @@ RUN = "run"
 """What `dit run` and sweeps call a run's folder. Its samples are beside it."""
 SAMPLES = "samples"
 """In a run, where the jobs that score it write. They hold leases of their own."""
+HOW_COMPUTED = ("batch", "compile", "kernels", "self_check", "stepped_down")
+"""These change the shards of latents or samples only by rounding."""
 _RUN_MAY_CHANGE = (
     "data.location",
     "ranks",
@@ -30,6 +33,8 @@ _RUN_MAY_CHANGE = (
     "train.compile",
     "train.kernels",
     "train.cuda_graphs",
+    "train.self_check",
+    "stepped_down",
     "train.log_every",
     "train.wandb",
     "train.checkpoint_every",
@@ -72,6 +77,9 @@ class Output:
     may_change: Collection[str] = ()
     """Dotted names of the settings that do not alter the result."""
 
+    def with_settings(self, changes: dict[str, Any]) -> Self:
+        return replace(self, settings=merge(self.settings, changes))
+
     def check(self) -> None:
         """Refuse a folder that holds anything else. Writes nothing."""
         if self.folder.exists() and not (self.folder / SETTINGS).is_file():
@@ -99,21 +107,21 @@ class Output:
         with lease.hold(self.folder) as held:
             self.check()  # another job may have finished here while this one waited
             remove_partials(self.folder, spare=lambda name: name.startswith(f"{SAMPLES}/"))
-            self._record()
+            self.record()
             yield held
 
     def join(self) -> "Share":
         """For the tasks of a job array, which write different pieces and so need no lease until the manifest."""
         self.check()
         if not self.is_recorded():
-            self._record()
+            self.record()
         return Share(self)
 
     def is_recorded(self) -> bool:
         file = self.folder / SETTINGS
         return file.is_file() and not self._differences(Stored.from_file(file, self.kind).settings)
 
-    def _record(self) -> None:
+    def record(self) -> None:
         Stored(kind=self.kind, settings=self.settings).to_file(self.folder / SETTINGS)
 
     def _differences(self, stored: dict[str, Any]) -> list[str]:

@@ -5,15 +5,15 @@ ranks_per_node: 1
 
 train:
   steps: 1200
+  global_batch: 64
+  learning_rate: 2e-3
   decay_steps: 1200
-  ema_decay: 0.98
   log_every: 50
   score_every: 400
   compile: false
 
 sample:
   count: 100
-  steps: 50
 
 fid:
   reference_count: 200

@@ -6,6 +6,7 @@ os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -17,18 +18,28 @@ from safetensors.torch import load_file
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
+from infra.launch import processes
+from tests import forking, imitation
 from tests.support import FIXTURES, TINY_RECIPE, TINY_TEXT_RECIPE, Dit, write_class_folders
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run the GPU tests on a CPU that imitates a GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("kernel") and (torch.cuda.is_available() or config.option.rehearse):
+            item.add_marker("gpu")
     items.sort(key=lambda item: not {"photos", "books"} & set(item.fixturenames))  # the longest tests start first
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or item.config.option.rehearse):
         (pytest.fail if item.config.option.markexpr == "gpu" else pytest.skip)("PyTorch can use no GPU here")
 
 
@@ -36,12 +47,44 @@ def pytest_runtest_setup(item):
 def _own_site_file(tmp_path_factory):
     """The developer's site file must not reach a test."""
     file = tmp_path_factory.mktemp("site") / "site.yaml"
-    file.touch()
+    # A test that wants more than one of a machine's GPUs says so.
+    file.write_text("ranks_per_node: 1" if torch.cuda.is_available() else "")
     os.environ["DIT_SITE"] = str(file)
     from huggingface_hub.constants import HF_HOME
 
     os.environ["HF_HOME"] = HF_HOME  # downloads stay where they are
     os.environ["XDG_CACHE_HOME"] = str(file.parent / "cache")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_ranks():
+    if not torch.cuda.is_available():  # loading DeepSpeed may start CUDA, which no fork survives
+        processes.CONTEXT = forking.CONTEXT
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """The engine collects garbage often, and walking the libraries' objects takes half a second each time."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Applies a function of a MonkeyPatch here, and in every rank that is started afterwards."""
+    monkeypatch.setattr(forking, "PLANTED", [])
+
+    def apply(change):
+        change(monkeypatch)
+        forking.PLANTED.append(change)
+
+    return apply
+
+
+@pytest.fixture(autouse=True)
+def _rehearsal(request):
+    if request.config.option.rehearse and request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("plant")(imitation.gpu)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,6 @@
 import io
 import json
-import subprocess
+import os
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +17,7 @@ from dit.models.dit import DiT
 from infra.launch.processes import run_ranks
 from infra.launch.rank import Rank
 from pipeline.cli.main import main
+from tests import forking
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TINY_RECIPE = {
@@ -76,15 +77,21 @@ class Dit:
         return json.loads(self.ok(*arguments, **flags, json=True).out)
 
 
+def _command(words):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    sys.exit(main(words))
+
+
 @contextmanager
 def started(*arguments, **flags):
     """The command line in a process of its own, which is killed on leaving."""
-    command = [sys.executable, "-m", "pipeline", *command_line(*arguments, **flags)]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+    process = forking.CONTEXT.Process(target=_command, args=(command_line(*arguments, **flags),))
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
 
 
 def launch(work, count):

@@ -1,11 +1,14 @@
-"""The paths that exist only on a GPU, against float32. They need no download."""
+"""The paths that exist only on a GPU, against float32. They need no download, and `--rehearse` runs them on a CPU."""
 
+import os
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
+from benchmarks.inputs import random_vae
 from dit.kernels import activation
 from dit.kernels.tuning import Tuning
 from dit.models.config import PAPER_MODELS
@@ -14,16 +17,19 @@ from dit.objectives.langflow.loss import LangFlowLoss
 from dit.objectives.plaid.loss import PlaidLoss
 from dit.objectives.text import TextBatch
 from dit.randomness import RowRandom
+from infra.devices import Hardware, default_device
 from infra.engine.memory import state_bytes
 from infra.engine.optimizer import AdamW, Apart
 from infra.engine.zero import Engine, Execution
 from pipeline.weights import prepare_for_sampling
 from tests.dit.toy import text_batch, text_model
 from tests.infra.engines import Problem
-from tests.support import joined, launch, losses, picture, random_model, read_shards, relative_error
+from tests.support import Dit, joined, launch, losses, picture, random_model, read_json, read_shards, relative_error
 
 pytestmark = pytest.mark.gpu
-CUDA = torch.device("cuda", 0)
+CUDA = default_device()
+needs_a_real_gpu = pytest.mark.skipif(CUDA.type != "cuda", reason="a CPU cannot imitate this")
+PLAIN = ("--no-compile", "--no-cuda-graphs", "--precision=fp32")
 WIDE = {"width": 128, "heads": 2, "latent_size": 16}
 
 
@@ -32,7 +38,32 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.fixture(scope="session")
+def latents(tmp_path_factory, source, tiny_vae):
+    """By the plain path, as inputs must not depend on what is tested."""
+    folder = tmp_path_factory.mktemp("latents")
+    Dit().ok("encode", source, folder, "--no-compile", size=32, vae=tiny_vae, precision="fp32")
+    return folder
+
+
+@contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def assert_kept_its_path(*folders):
+    """Or the self-check would hide the very fault that a test is there to find."""
+    for folder in folders:
+        assert read_json(f"{folder}/manifest.json")["settings"]["stepped_down"] == []
+
+
 def check_gradients(zero, rank):
+    if rank.count > torch.cuda.device_count():  # NCCL refuses two ranks on one card, unless they pass for two hosts
+        os.environ |= {"NCCL_HOSTID": f"rank-{rank.index}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     problem = Problem(random_model(**WIDE), global_batch=32 * rank.count, device=rank.device)
     with rank.gang():
         for micro_batch in (2, 32):
@@ -44,25 +75,31 @@ def check_gradients(zero, rank):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_the_tuned_paths_gradients_equal_the_plain_models(zero, ranks):
-    if ranks > torch.cuda.device_count():
-        pytest.skip("it needs two GPUs")
     launch(partial(check_gradients, zero), ranks)
 
 
-@pytest.mark.parametrize("flags", [[], ["--kernels"], ["--kernels", "--precision=fp8"], ["--precision=fp8"]])
+@pytest.mark.parametrize(
+    "flags",
+    [[x, y] for x in ("--no-kernels", "--kernels") for y in ("--precision=bf16", "--precision=fp8")],
+    ids=" ".join,
+)
 def test_the_fast_recipe_follows_float32_through_the_end_of_routing_and_a_resume(dit, recipe, latents, flags):
     model = ("objective=flow", "swiglu", "rms-norm", "qk-norm", "rotary", "width=96", "dropout=0")
     routing = ("--routing-share=0.5", "--routing-blocks", 0, 1, "--routing-until=6")
     train = ("train", recipe, *(f"--model.{name}" for name in model), *routing, "--data", latents)
-    dit.ok(*train, "--no-compile", "--no-cuda-graphs", out="plain", precision="fp32")
+    if "--precision=fp8" in flags and not Hardware.here().runs_fp8:
+        pytest.skip("this GPU has no fp8")
+    dit.ok(*train, *PLAIN, out="plain")
     for out, steps in (("run", 3), ("run", 20), ("undisturbed", 20)):
         dit.ok(*train, *flags, out=out, steps=steps)
     assert losses("run") == pytest.approx(losses("plain"), rel=0.03)
     assert losses("run") == pytest.approx(losses("undisturbed"), rel=0.005)
     dit.ok("sample", "run", "samples", *flags, "--guidance-interval", 0.3, 1, count=5, steps=4, guidance=2)
     assert len(read_shards("samples")) == 5
+    assert_kept_its_path("run", "samples")
 
 
+@needs_a_real_gpu
 def test_peak_memory_stays_within_the_estimate_that_picks_the_micro_batch():
     def check(rank):
         problem = Problem(random_model(**PAPER_MODELS["B/2"], latent_size=32), global_batch=64, device=CUDA)
@@ -78,6 +115,7 @@ def test_peak_memory_stays_within_the_estimate_that_picks_the_micro_batch():
     launch(check, 1)
 
 
+@needs_a_real_gpu
 @pytest.mark.parametrize("zero", [1, 2])
 def test_a_step_never_waits_for_the_device(zero):
     def check(rank):
@@ -86,16 +124,14 @@ def test_a_step_never_waits_for_the_device(zero):
         with rank.gang():
             engine = problem.engine(rank, AdamW(clip_norm=1.0), dtype=torch.bfloat16, **tuning)
             engine.step(problem.micro_batches(0), 1e-3)
-            torch.cuda.set_sync_debug_mode("error")
-            try:
+            with never_waiting():
                 numbers = engine.step(problem.micro_batches(1), 1e-3)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
             assert numbers["applied"]
 
     launch(check, 1)
 
 
+@needs_a_real_gpu
 def test_random_draws_equal_the_cpus():
     cpu, gpu = (RowRandom.of(torch.arange(9, device=device), 1).normal("x", (999,)) for device in ("cpu", CUDA))
     assert relative_error(gpu, cpu) < 1e-7
@@ -122,12 +158,29 @@ def test_the_compiled_fp16_vae_equals_float32(tiny_vae, kernels):
     assert relative_error(tuned.decode(moments[:, 0]).result(), plain.decode(moments[:, 0]).result()) < 0.01
 
 
-def test_the_default_run_resumes_and_samples(dit, recipe, latents, trained):
+@needs_a_real_gpu
+def test_the_float32_vae_is_not_rounded_to_tf32(tmp_path):
+    name, pixels = random_vae(tmp_path, [64] * 4), torch.from_numpy(np.array(picture(0, (64, 64))))[None]
+    cpu, gpu = (VAE(name, 1, x, mixed=False).encode(pixels).result()[:, 0] for x in (torch.device("cpu"), CUDA))
+    assert relative_error(gpu, cpu) < 1e-4
+
+
+def test_the_default_encoding_equals_the_plain_one(dit, source, tiny_vae, latents):
+    dit.ok("encode", source, "tuned", size=32, vae=tiny_vae)
+    tuned, plain = (np.stack([x["moments.npy"] for x in read_shards(folder)]) for folder in ("tuned", latents))
+    assert relative_error(tuned, plain) < 0.01
+    assert_kept_its_path("tuned")
+
+
+def test_the_default_run_follows_float32_resumes_and_samples(dit, recipe, latents):
+    train = ("train", recipe, "--data", latents, "--model.dropout=0")
+    dit.ok(*train, *PLAIN, out="plain")
     for steps in (7, 20):
-        dit.ok("train", recipe, data=latents, out="run", steps=steps)
-    assert losses("run") == pytest.approx(losses(trained), rel=0.02)
+        dit.ok(*train, out="run", steps=steps)
+    assert losses("run") == pytest.approx(losses("plain"), rel=0.02)
     dit.ok("sample", "run", "samples", count=5, steps=4, guidance=2)
     assert len(read_shards("samples")) == 5
+    assert_kept_its_path("run", "samples")
 
 
 @pytest.mark.parametrize("formulation", ["langflow", "plaid"])
@@ -144,21 +197,21 @@ def test_text_gradients_equal_the_plain_models_and_a_step_never_waits(formulatio
         with rank.gang():
             engine = Engine(model, loss, batch.split(8)[0], adamw, Execution(2, torch.bfloat16, 8, 2, True, True), rank)
             engine.step(batch.split(8), 0.0)
-            torch.cuda.set_sync_debug_mode("error")
-            try:
+            with never_waiting() if CUDA.type == "cuda" else nullcontext():
                 engine.step(batch.split(8), 0.0)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
             assert relative_error(joined(engine.gather().parts["exp_avg"]), joined(expected)) < 0.03
 
     launch(check, 1)
 
 
 @pytest.mark.parametrize("formulation", ["langflow", "plaid"])
-def test_the_default_text_run_resumes_samples_and_is_bounded(dit, text_recipe, prose, trained_text, formulation):
+def test_the_default_text_run_resumes_samples_and_is_bounded(dit, text_recipe, prose, formulation):
+    train = ("train", text_recipe, "--data", prose, f"--langdit.formulation={formulation}", "--langdit.dropout=0")
+    dit.ok(*train, *PLAIN, out="plain")
     for steps in (7, 20):
-        dit.ok("train", text_recipe, data=prose, out="run", steps=steps, **{"langdit.formulation": formulation})
-    assert losses("run") == pytest.approx(losses(trained_text[formulation]), rel=0.05)
+        dit.ok(*train, out="run", steps=steps)
+    assert losses("run") == pytest.approx(losses("plain"), rel=0.05)
     dit.ok("sample", "run", "samples", count=5, steps=4)
     assert len(read_shards("samples")) == 5
+    assert_kept_its_path("run", "samples")
     assert 0 < dit.json("nll", "run", prose, steps=4, count=4)["nll"] < 100

@@ -13,10 +13,10 @@ from dit.kernels.tuning import Tuning
 
 def activated(x: Operand, weight: Tensor, bias: Tensor, gated: bool, tuning: Tuning) -> Operand:
     with_gradients = torch.is_grad_enabled()
-    if weight.is_cuda and weight.dtype == torch.bfloat16 and not (with_gradients or gated or tuning.fp8):
-        return gelu_in_product(x, weight, bias)
     if not tuning.kernels:
         return plain(linear(x, weight, bias, tuning.fp8), gated)
+    if weight.is_cuda and weight.dtype == torch.bfloat16 and not (with_gradients or gated or tuning.fp8):
+        return gelu_in_product(x, weight, bias)
     hidden = _forward(linear(x, weight, None, tuning.fp8), bias, gated, with_gradients or not tuning.fp8, tuning.fp8)
     return Quantised(*hidden) if tuning.fp8 else hidden[0]
 
@@ -39,6 +39,7 @@ gelu_in_product.register_fake(_linear_gelu)
 
 @gelu_in_product.register_kernel("cuda")
 def _cublas_epilogue(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    # PyTorch has no public way to this, so it counts among the kernels, which are checked before they are used.
     # On CUDA this is the tanh form of GELU; on the CPU the same call would give the erf form.
     return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).unflatten(0, x.shape[:-1])
 

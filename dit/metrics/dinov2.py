@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from dit.kernels.float32 import ConvolvedLinear
 from dit.weights.hub import pretrained_folder
 
 MODELS = {"dinov2": ("facebook/dinov2-large", 1024), "dinov2-small": ("facebook/dinov2-small", 384)}
@@ -33,6 +34,9 @@ class DINOv2(nn.Module):
         super().__init__()
         disable_progress_bar()
         self.network = Dinov2Model.from_pretrained(weights.parent, dtype=torch.float32)
+        for name, layer in list(self.network.named_modules()):
+            if isinstance(layer, nn.Linear):
+                self.network.set_submodule(name, ConvolvedLinear(layer))
         self.mean = nn.Buffer(torch.tensor([0.485, 0.456, 0.406]))
         self.std = nn.Buffer(torch.tensor([0.229, 0.224, 0.225]))
 

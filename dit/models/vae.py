@@ -1,6 +1,7 @@
 """The frozen Stable Diffusion VAE: 8-bit pixels to scaled latents, and back."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dit.errors import WeightsError
+from dit.kernels.float32 import exact_float32
 from dit.kernels.tuning import Tuning
 from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT
 from dit.models.vae_blocks import fuse_norms, mix_precision
@@ -24,6 +26,12 @@ class Pending(NamedTuple):
 
 def vae_folder(name: str) -> Path:
     return pretrained_folder(name, DIFFUSERS_WEIGHTS)
+
+
+def images_at_once(size: int, device_type: str) -> int:
+    """A CPU is fastest when a layer's activations stay near its cache."""
+    pixels = 256**2 * (64 if device_type == "cuda" else 1)
+    return max(1, min(256, pixels // size**2))
 
 
 class VAE:
@@ -60,9 +68,7 @@ class VAE:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def batch_for(self, size: int) -> int:
-        """Images in one call. A CPU is fastest when a layer's activations stay near its cache."""
-        pixels = 256**2 * (64 if self.device.type == "cuda" else 1)
-        return self.batch or max(1, min(256, pixels // size**2))
+        return self.batch or images_at_once(size, self.device.type)
 
     def encode(self, pixels: Tensor) -> Pending:
         """uint8 (batch, H, W, 3) to the posterior's mean and std, (batch, 2, 4, H/8, W/8), both times the scale."""
@@ -85,7 +91,7 @@ class VAE:
         if self.stream:
             self.stream.wait_stream(torch.cuda.current_stream(self.device))
             x.record_stream(self.stream)
-        with torch.cuda.stream(self.stream):
+        with torch.cuda.stream(self.stream), exact_float32() if self.dtype == torch.float32 else nullcontext():
             parts = x.to(self.dtype).contiguous(memory_format=torch.channels_last).split(self.batch_for(size))
             output = torch.cat([getattr(self, half)(part) for part in parts]).to("cpu", non_blocking=True)
         copied = self.stream.record_event() if self.stream else None

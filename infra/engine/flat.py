@@ -1,7 +1,8 @@
 """A model as ZeRO should see it: one flat parameter for each block, and one for everything else.
 
 ZeRO runs Python for every parameter in every backward pass while the GPU waits, so it gets 29 tensors for DiT-XL/2
-and not 290. The model stays a plain module. All that is asked of it is `blocks`, a ModuleList of identical modules.
+and not 290. The model stays a plain module. All that is asked of it is `blocks`, a ModuleList of modules that take
+and return tensors. Those that are alike share their compiled code.
 """
 
 import copy
@@ -42,17 +43,23 @@ class Layout:
 class FlatBlock(nn.Module):
     """Owns one block's weights. It is entered through `__call__`, which is where ZeRO-3 gathers them."""
 
-    def __init__(self, flat: Tensor, run: Callable[..., Tensor], gathered_per_pass: bool) -> None:
+    def __init__(
+        self, skeleton: nn.Module, layout: Layout, flat: Tensor, compile: bool, gathered_per_pass: bool
+    ) -> None:
         super().__init__()
-        self.flat = nn.Parameter(flat)
-        self.run: Callable[..., Any] = run
-        self.run_without_gradients = run
+
+        def run(flat: Tensor, *inputs: Tensor) -> Tensor:
+            return functional_call(skeleton, layout.split(flat), inputs, tie_weights=False)
+
+        self.flat, self.layout = nn.Parameter(flat), layout
+        self.run_without_graph = torch.compile(run, fullgraph=True, dynamic=False) if compile else run
+        self.run: Callable[..., Any] = self.run_without_graph
         """A CUDA graph replaces only `run`."""
         self.gathered_per_pass = gathered_per_pass
 
     def forward(self, *inputs: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
-            return self.run_without_gradients(self.flat.view(-1), *inputs)
+            return self.run_without_graph(self.flat.view(-1), *inputs)
         with self._save_weights_by_position() if self.gathered_per_pass else nullcontext():
             # As a view it looks to the compiler like the plain tensor that graph capture passes: one compilation.
             return self.run(self.flat.view(-1), *inputs)
@@ -91,27 +98,26 @@ class FlatModel(nn.Module):
     ) -> None:
         super().__init__()
         weights = dict(model.named_parameters())
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            if name not in weights or not weight.requires_grad:
+                raise ValueError(f"{name} is frozen or tied to another parameter, which the engine cannot train right.")
         self.apart = {name: weights.pop(name).detach().to(device, copy=True).requires_grad_() for name in apart}
         skeleton: Any = _without_weights(model).train()
-        template = skeleton.blocks[0]
-        self.block_layout = block_layout = Layout(dict(template.named_parameters()), ranks)
+        own_blocks = skeleton.blocks
         self.rest_layout = Layout({name: w for name, w in weights.items() if not name.startswith("blocks.")}, ranks)
-
-        def run_block(flat: Tensor, *inputs: Tensor) -> Tensor:
-            return functional_call(template, block_layout.split(flat), inputs, tie_weights=False)
-
-        run = torch.compile(run_block, fullgraph=True, dynamic=False) if compile else run_block
         self.flat = nn.Parameter(self.rest_layout.join(weights))
-        self.blocks = nn.ModuleList(
-            FlatBlock(block_layout.join(weights, f"blocks.{i}."), run, gathered_per_pass)
-            for i in range(len(skeleton.blocks))
-        )
+        self.blocks: Any = nn.ModuleList()
+        for i, block in enumerate(own_blocks):
+            layout = Layout(dict(block.named_parameters()), ranks)
+            self.blocks.append(
+                FlatBlock(block, layout, layout.join(weights, f"blocks.{i}."), compile, gathered_per_pass)
+            )
         for module in skeleton.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         skeleton.blocks = self.blocks
         # In a tuple these stay unregistered, so DeepSpeed neither counts their weights nor casts their buffers.
-        self.unregistered = (_Applier(skeleton), template)
+        self.unregistered = (_Applier(skeleton), own_blocks)
 
     def forward(self, function: Callable[[Any], Any]) -> Any:
         """Call `function` on the model. Its weights exist only meanwhile, so a loss that reads them must be inside."""
@@ -129,8 +135,8 @@ class FlatModel(nn.Module):
     def flats(self) -> Iterator[tuple[nn.Parameter, Layout, str]]:
         """Each flat parameter, with its layout and the prefix that gives its tensors their names in the model."""
         yield self.flat, self.rest_layout, ""
-        for i, flat in enumerate(self.blocks.parameters()):
-            yield flat, self.block_layout, f"blocks.{i}."
+        for i, block in enumerate(self.blocks):
+            yield block.flat, block.layout, f"blocks.{i}."
 
 
 class _Applier(nn.Module):

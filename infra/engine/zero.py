@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from infra.engine.flat import FlatBlock, FlatModel
-from infra.engine.graphs import captured_afterwards
+from infra.engine.flat import FlatModel
+from infra.engine.graphs import BlockGraphs
 from infra.engine.optimizer import STATE_KEYS, AdamW, ShardOptimizer
 from infra.launch.rank import Rank
 
@@ -71,13 +72,18 @@ class Engine[Batch]:
             gathered_per_pass=execution.zero == 3,
         )
         flats = list(self._model.parameters())
+        sizes = [flat.numel() for flat in flats]
         summed = 1 if execution.zero == 3 else rank.count
         self._optimizer = ShardOptimizer([*flats], self._model.apart, adamw, rank.device, execution.compile, summed)
-        config = _config(execution, rank.count, block=flats[-1].numel(), largest_flat=max(map(torch.numel, flats)))
+        config = _config(execution, rank.count, block=max(sizes[1:]), largest_flat=max(sizes))
+        # DeepSpeed makes a process group of its own, with the default timeout: under NCCL, ten minutes.
+        dist.barrier()
         self._engine, *_ = self._deepspeed.initialize(model=self._model, optimizer=self._optimizer, config=config)
+        self._engine.data_parallel_group.set_timeout(rank.timeout)
         self._sums = [_Float32Sum(flat) for flat in flats if execution.zero == 1 and execution.accumulation > 1]
 
         # ZeRO links the optimizer's state to parameters only after a step. This one creates it, and compiles.
+        self._graphs = BlockGraphs(self._model.blocks)
         self._is_graphed = self._captures_next = execution.cuda_graphs
         self.step([example] * execution.accumulation, learning_rate=0.0)
         weights = dict(model.named_parameters())
@@ -86,7 +92,7 @@ class Engine[Batch]:
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> dict[str, Tensor]:
         """One update. Gives this rank's mean loss terms, `grad_norm` and `applied`, all still on the device."""
         captures, self._captures_next = self._captures_next, False
-        with captured_afterwards(cast(Sequence[FlatBlock], self._model.blocks)) if captures else nullcontext():
+        with self._graphs.captured_afterwards() if captures else nullcontext():
             return self._update(micro_batches, learning_rate)
 
     def change_loss(self, loss: Callable[[Any, Batch], dict[str, Tensor]]) -> None:
@@ -118,12 +124,13 @@ class Engine[Batch]:
         return _means(terms)
 
     def _terms(self, batch: Batch) -> dict[str, Tensor]:
+        self._graphs.begin_pass()
         return self._engine(lambda model: self._loss(model, batch))
 
-    def gather(self) -> State:
+    def gather(self, wanted: Sequence[str] = PARTS) -> State:
         """A copy of the state, which only the leader receives. One flat parameter at a time is whole on a device."""
         utils = self._deepspeed.utils
-        parts: dict[str, dict[str, Tensor]] = {part: {} for part in PARTS}
+        parts: dict[str, dict[str, Tensor]] = {part: {} for part in wanted}
         for flat, layout, prefix in self._model.flats():
             for part, tensors in parts.items():
                 whole = (
@@ -141,7 +148,7 @@ class Engine[Batch]:
     def close(self) -> None:
         """Free the device for the next stage. DeepSpeed's hooks would keep the weights and graphs alive for good."""
         self._engine.destroy()
-        del self._engine, self._model, self._optimizer, self._sums
+        del self._engine, self._model, self._optimizer, self._sums, self._graphs
         if self._compiled:
             torch.compiler.reset()  # or the next model's shapes would count against this one's limit
         gc.collect()
@@ -229,5 +236,18 @@ def _import_deepspeed(rank: Rank) -> Any:
 
     deepspeed.utils.logger.setLevel(logging.ERROR)  # it warns on stdout, about choices made on purpose here
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # as DeepSpeed calls it
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run first compiles C++ for a minute
+    if rank.device.type == "cpu":
+        _do_without_shared_memory()
     return deepspeed
+
+
+def _do_without_shared_memory() -> None:
+    """Or a CPU run would first compile C++ for a minute, for an all-reduce that only inference uses."""
+    from deepspeed.accelerator import set_accelerator
+    from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+
+    class Accelerator(CPU_Accelerator):
+        def create_op_builder(self, name: str) -> Any:
+            return None if name == "ShareMemCommBuilder" else super().create_op_builder(name)
+
+    set_accelerator(Accelerator())

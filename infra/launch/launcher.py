@@ -7,10 +7,11 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 
@@ -22,7 +23,6 @@ from infra.storage import s3
 from infra.telemetry import gauges
 from infra.telemetry.prometheus import Exporter
 
-Result = TypeVar("Result")
 Work = Callable[[Rank], Any]
 _STDERR = 2
 
@@ -32,7 +32,8 @@ class Watch:
     """What surrounds a rank's work under any launcher."""
 
     exporter: Exporter | None
-    stall_seconds: float | None
+    stall_seconds: float
+    ends_stalled_ranks: bool
     folder: Path
 
     @classmethod
@@ -42,9 +43,9 @@ class Watch:
             Exporter(targets, placement.prometheus_address, job.stage, str(job.out.resolve())) if targets else None
         )
         # Locally nothing would restart a rank, and Ctrl-Z would pass for a hang.
-        return cls(exporter, None if placement.launcher == "local" else placement.stall_seconds, Path.cwd())
+        return cls(exporter, placement.stall_seconds, placement.launcher != "local", Path.cwd())
 
-    def run(self, work: Callable[[Rank], Result], first: int, rank: Rank) -> Result:
+    def run[Result](self, work: Callable[[Rank], Result], first: int, rank: Rank) -> Result:
         with suppress(OSError):
             os.chdir(self.folder)  # a Ray worker starts in a folder of its own
         if rank.device.type == "cuda":
@@ -55,8 +56,9 @@ class Watch:
         s3.be_patient()
         gauges.reset()
         serving = self.exporter.serving(first + rank.index) if self.exporter else nullcontext()
-        with serving, _watchdog(self.stall_seconds) if self.stall_seconds else nullcontext():
-            return work(rank)
+        with serving, _watchdog(self.stall_seconds) if self.ends_stalled_ranks else nullcontext():
+            # The watchdog must come first: it shows where a rank hung, and a collective shows only who waited.
+            return work(replace(rank, timeout=max(rank.timeout, timedelta(seconds=2 * self.stall_seconds))))
 
 
 @contextmanager
@@ -89,13 +91,17 @@ class Launcher(ABC):
     part: tuple[int, int] | None
     """(i, n) for task i of a job array, whose n tasks share the pieces of one folder."""
 
-    def gang(self, work: Work) -> None:
+    def gang[Result](self, work: Callable[[Rank], Result]) -> list[Result]:
         """Ranks that join each other. A stop request is passed on, so that they can save."""
-        self._watched(self._start_gang, work, self.machines.ranks)
+        return self._watched(self._start_gang, work, self.machines.ranks)
 
-    def apart(self, work: Callable[[Rank], Result], most: int) -> list[Result]:
+    def apart[Result](self, work: Callable[[Rank], Result], most: int) -> list[Result]:
         """Ranks that never talk to each other. A stop request ends them."""
         return self._watched(self._start_apart, work, min(most, self.machines.ranks))
+
+    def isolated(self) -> Self:
+        """One whose ranks never run in this process, for work that may crash or leave a GPU unusable."""
+        return self
 
     def _watched(self, start: Callable[[Work, int], Any], work: Work, count: int) -> Any:
         try:
@@ -105,7 +111,7 @@ class Launcher(ABC):
                 self.watch.exporter.withdraw(self.part[0] if self.part else None)
 
     @abstractmethod
-    def _start_gang(self, work: Work, count: int) -> Any: ...
+    def _start_gang(self, work: Work, count: int) -> list: ...
 
     @abstractmethod
     def _start_apart(self, work: Work, count: int) -> list: ...

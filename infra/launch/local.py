@@ -1,7 +1,8 @@
 """The local launcher: this machine's GPUs, or its CPU."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from infra.devices import Hardware, gpu_count
 from infra.errors import UserError
@@ -28,6 +29,9 @@ class Local(Launcher):
     slots: Sequence[int] | None = None
     """The devices that this job may use, if it shares the machine. A job that has it alone may run in this process."""
     capacity: int = 1
+
+    def isolated(self) -> Self:
+        return replace(self, slots=self.slots or range(self.machines.ranks))
 
     def _start_gang(self, work: Work, count: int) -> list:
         return self._start(work, count, saves=True)

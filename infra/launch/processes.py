@@ -17,10 +17,11 @@ from typing import Any
 
 import torch
 
-from infra.errors import Fault, Stopped
+from infra.errors import Fault, RankLost, Stopped
 from infra.launch import stop
 from infra.launch.rank import Rank
 
+CONTEXT = multiprocessing.get_context("spawn")  # a fork would inherit this process's CUDA context and threads
 _POLL_SECONDS = 0.1
 
 
@@ -29,14 +30,13 @@ def run_ranks(work: Callable[[Rank], Any], ranks: Sequence[Rank], *, saves: bool
     with tempfile.TemporaryDirectory(prefix="dit-ranks-") as scratch, stop.deferred() if saves else nullcontext():
         # Through a file, not a pipe: each start would wait for the new process to import torch and read it.
         (Path(scratch) / "work").write_bytes(pickle.dumps(work))
-        context = multiprocessing.get_context("spawn")
         children: dict[Connection, tuple[Rank, BaseProcess]] = {}
         try:
             for rank in ranks:
                 # Ranks of one machine meet through a file, so there is no port for two jobs to collide on.
                 rank = replace(rank, rendezvous=rank.rendezvous or Path(scratch, "rendezvous"))
-                report, child_end = context.Pipe(duplex=False)
-                process = context.Process(target=_child, args=(rank, Path(scratch) / "work", child_end))
+                report, child_end = CONTEXT.Pipe(duplex=False)
+                process = CONTEXT.Process(target=_child, args=(rank, Path(scratch) / "work", child_end))
                 process.start()
                 child_end.close()
                 children[report] = (rank, process)
@@ -66,7 +66,7 @@ def _supervise(children: dict[Connection, tuple[Rank, BaseProcess]], saves: bool
                 failure, results[report] = report.recv()
             except EOFError:
                 stop.check()
-                raise Fault(
+                raise RankLost(
                     f"Rank {children[report][0].index} was killed, perhaps for lack of memory, or had hung."
                 ) from None
             failures.append(failure)

@@ -7,16 +7,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from infra.devices import cpu_cores, gpu_count
 from infra.telemetry.terminal import progress
-
-Piece = TypeVar("Piece")
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,8 @@ class Rank:
     """Where the ranks meet: a file, or the host and port of a TCPStore. A lone rank needs none."""
     gpu: int | None = None
     """Its number among the visible ones, where that is not `local_index`."""
+    timeout: timedelta = timedelta(minutes=30)
+    """How long a collective waits for the other ranks."""
 
     @property
     def is_leader(self) -> bool:
@@ -47,7 +45,7 @@ class Rank:
     def cores(self) -> int:
         return max(1, cpu_cores() // self.local_count)
 
-    def share(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
+    def share[Piece](self, pieces: Sequence[Piece]) -> Sequence[Piece]:
         """This rank's part of independent pieces of work."""
         return pieces[self.index :: self.count]
 
@@ -72,7 +70,7 @@ class Rank:
                 store=self._store(),
                 rank=self.index,
                 world_size=self.count,
-                timeout=COLLECTIVE_TIMEOUT,
+                timeout=self.timeout,
                 device_id=gpu,
             )
             atexit.register(dist.destroy_process_group)
@@ -81,5 +79,5 @@ class Rank:
 
     def _store(self) -> dist.Store:
         if isinstance(self.rendezvous, tuple):
-            return dist.TCPStore(*self.rendezvous, timeout=COLLECTIVE_TIMEOUT)
+            return dist.TCPStore(*self.rendezvous, timeout=self.timeout)
         return dist.FileStore(str(self.rendezvous), self.count) if self.rendezvous else dist.HashStore()

@@ -53,7 +53,7 @@ def hold(folder: Location) -> Iterator[Lease]:
 
     def beat() -> None:
         while not released.wait(HEARTBEAT_SECONDS):
-            with suppress(OSError, Fault, UserError):
+            with suppress(Exception):  # whatever went wrong, a heartbeat that ended would give away a live run's folder
                 if isinstance(lease.file, S3Path):
                     lease.file.refresh()
                 else:

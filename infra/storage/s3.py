@@ -5,6 +5,8 @@ Credentials, the endpoint, retries, paging and multipart transfers are all boto3
 
 import errno
 import io
+import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,16 +16,17 @@ from fnmatch import fnmatchcase
 from functools import cache
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
+from urllib.parse import urlsplit
 
 from infra.errors import Fault, UserError
 
-Result = TypeVar("Result")
 OUTAGE_WAITS_SECONDS = (1, 2, 4, 8, 15, 30, 60, 60)
 """boto3 gives up within seconds, and does not retry a body that is cut short. These outlast a restart of the store."""
 
 _ABSENT = {"404", "NoSuchKey"}
 _LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
+_CHECKSUMS = "request_checksum_calculation"
 _READ_BYTES = 8 * 2**20
 _creating_client = threading.Lock()
 _patient = threading.Event()
@@ -165,16 +168,18 @@ class S3Path:
     def _prefix(self) -> str:
         return f"{self.key}/" if self.key else ""
 
-    def _request(self, send: Callable[[Any], Result], *, once: bool = False) -> Result:
+    def _request[Result](self, send: Callable[[Any], Result], *, once: bool = False) -> Result:
         from boto3.exceptions import Boto3Error
         from botocore.exceptions import BotoCoreError, ClientError
+        from urllib3.exceptions import HTTPError
 
         for wait in (*(OUTAGE_WAITS_SECONDS if _patient.is_set() and not once else ()), None):
             try:
                 with _creating_client:
                     client = _client()
                 result = send(client)
-            except (Boto3Error, BotoCoreError, ClientError) as error:
+            # botocore lets through urllib3's errors in mid-body, and a RuntimeError for credentials that have expired.
+            except (Boto3Error, BotoCoreError, ClientError, HTTPError, RuntimeError) as error:
                 if lasting := self._lasting_failure(error):
                     raise lasting from None
                 if wait is None:
@@ -195,7 +200,9 @@ class S3Path:
         if isinstance(error.__context__, exceptions.ClientError):  # a transfer wraps the store's answer
             error = error.__context__
         credentials = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
-        if isinstance(error, exceptions.NoCredentialsError) and _patient.is_set():
+        if isinstance(error, RuntimeError) and "credentials" not in str(error).lower():
+            return error
+        if isinstance(error, exceptions.NoCredentialsError | RuntimeError) and _patient.is_set():
             _client.cache_clear()  # an instance's role failed to answer, and this client would never ask again
             return None
         if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
@@ -220,12 +227,20 @@ class S3Path:
 @cache
 def _client() -> Any:
     import boto3
+    import botocore.session
     from botocore.config import Config
 
+    core = botocore.session.get_session()
+    session, config = boto3.session.Session(botocore_session=core), Config(max_pool_connections=64)
     try:
-        return boto3.session.Session().client("s3", config=Config(max_pool_connections=64))
+        client = session.client("s3", config=config)
     except ValueError as error:
         raise UserError(f"{error}. AWS_ENDPOINT_URL must start with http:// or https://.") from None
+    # Over https, boto3 sends checksums as trailers, which several other stores reject. Our manifests have their own.
+    is_aws = re.search(r"\.amazonaws\.com(\.cn)?$", urlsplit(client.meta.endpoint_url).hostname)
+    if is_aws or _CHECKSUMS in core.get_scoped_config() or f"AWS_{_CHECKSUMS.upper()}" in os.environ:
+        return client
+    return session.client("s3", config=config.merge(Config(**{_CHECKSUMS: "when_required"})))
 
 
 def _status(size: int, described: dict) -> Status:

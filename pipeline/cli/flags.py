@@ -10,13 +10,13 @@ from typing import Annotated, Any, Union, get_args, get_origin
 import tyro
 from pydantic import BaseModel
 
-from pipeline.settings.base import Model, is_section, validate
+from pipeline.settings.base import is_section, validate
 
 POSITIONAL = object()
 """Marks a field, through `Annotated`, as an argument without a flag."""
 
 
-def parse(command: type[Model], name: str, arguments: Sequence[str]) -> Model:
+def parse[Model: BaseModel](command: type[Model], name: str, arguments: Sequence[str]) -> Model:
     """The result's `given()` holds only what was typed, so that an absent flag never overrides a recipe."""
     parsed: Any = tyro.cli(_flags(command), prog=name, args=arguments, description=inspect.getdoc(command))
     return validate(command, _typed(dataclasses.asdict(parsed)), name)

@@ -45,7 +45,7 @@ class Run(Recipe, Launched):
         out = self.out or site.runs / name
         data = self.data or (out / recipe.shards_name if recipe.source else recipe.site_shards(site, None))
         from infra.launch.execute import foresee
-        from pipeline.choices import check_precision, choose_tuning
+        from pipeline.choices import check_precision, choose_path
         from pipeline.results.report import refresh_report
         from pipeline.stages.chains import Chains, check_references, prepare
         from pipeline.training.execution import plan_execution
@@ -55,7 +55,7 @@ class Run(Recipe, Launched):
         # What a late stage would refuse is refused now, not after weeks of training.
         (encode, config), machines = prepare(recipe, source, data), foresee(placement)
         plan_execution(recipe.train, config, machines)
-        choose_tuning(recipe.sample, machines.hardware)
+        choose_path(recipe.sample, machines.hardware)
         check_precision(recipe.sample.precision, config.width, machines.hardware)
         trial = to_train(name, recipe, [Variant("", recipe)], data, out / RUN, out / SAMPLES)
         trial.check(config)

@@ -18,10 +18,9 @@ from infra.launch.jobs import Job, Machines, Plan
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from infra.storage.files import Location, write_json
-from pipeline.choices import DTYPES, choose_precision, choose_tuning
+from pipeline.choices import DTYPES, choose_precision
 from pipeline.doctor.findings import Finding, attempt, cached_weights, can_read, can_write
 from pipeline.settings.recipe import Recipe
-from pipeline.settings.tuned import Tuned
 
 _REDUCED_VALUES = {"cuda": 2**26, "cpu": 2**20}
 _SEEN = "seen.json"
@@ -67,13 +66,20 @@ class Examine(Job):
         yield from (attempt("input", partial(can_read, place), mount) for place in self.inputs)
         if self.scratch:
             yield attempt("scratch", partial(_scratch, self.scratch, rank), "Set `scratch` to a node's own disk.")
-        yield attempt("compiler", lambda: "ready" if choose_tuning(Tuned(), Hardware.here()).compile else "not needed")
+        yield attempt("compiler", _compiler)
         yield from cached_weights(*self.recipes) if self.recipes else ()
 
     def _is_shared(self, rank: Rank) -> str:
         can_read(self.out / _SEEN)
         can_write(self.out, str(rank.index))
         return "shared and writable"
+
+
+def _compiler() -> str:
+    hardware = Hardware.here()
+    if hardware.kind == "cuda" and hardware.missing_for_compile:
+        raise UserError(f"Compiling needs {hardware.missing_for_compile}. Install them, or every stage will be slower.")
+    return "ready" if hardware.kind == "cuda" else "not needed"
 
 
 def _scratch(folder: Path, rank: Rank) -> str:

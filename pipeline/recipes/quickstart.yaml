@@ -7,25 +7,33 @@ encode:
   compile: false # on a GPU, compiling would take longer than the work
 
 model:
-  depth: 4
-  width: 128
+  depth: 2
+  width: 256
   heads: 4
-  patch: 2
+  patch: 4 # the whole 4 x 4 latent as one token, which learns fastest at this size; larger images get more tokens
   classes: 10
+  objective: flow
+  swiglu: true
+  rms_norm: true
 
 train:
-  steps: 6000
-  global_batch: 64
-  learning_rate: 2e-3
-  decay_steps: 6000
+  steps: 1300
+  global_batch: 256
+  learning_rate: 4e-3
+  warmup_steps: 50
+  decay_steps: 1300
   final_learning_rate: 2e-5
-  ema_decay: 0.995 # at the paper's 0.9999 the average would still be half initial weights
-  log_every: 500
-  checkpoint_every: 2000
+  betas: [0.9, 0.95]
+  ema_decay: 0.98 # at the paper's 0.9999 the average would still be mostly initial weights
+  times: logit-normal
+  direction_loss: true
+  log_every: 100
+  checkpoint_every: 500
 
 sample:
   count: 500
-  guidance: 2
+  steps: 25
+  guidance: 1.5
   guided_channels: 4
   labels: balanced
   compile: false

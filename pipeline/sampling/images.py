@@ -17,6 +17,7 @@ from infra.background import ahead
 from infra.devices import cpu_cores
 from pipeline.costs import sample_bytes
 from pipeline.sampling.medium import Export, Maker, Medium
+from pipeline.self_check.inference import Decoder, ImageDenoiser, Probe
 from pipeline.settings.sampling import SampleSettings
 from pipeline.shards import images
 from pipeline.shards.format import Example
@@ -58,8 +59,13 @@ class Images(Medium):
     def download(self, settings: SampleSettings) -> tuple[Any, str]:
         return fetch_decoder, settings.decoder or self.description.latents.vae
 
-    def batch(self, settings: SampleSettings, device: torch.device) -> int:
-        return max(1, _TOKENS_AT_ONCE[device.type] // self._config.patches)
+    def batch(self, settings: SampleSettings, device_type: str) -> int:
+        return max(1, _TOKENS_AT_ONCE[device_type] // self._config.patches)
+
+    def probes(self, settings: SampleSettings, batch: int) -> tuple[Probe, ...]:
+        rows = batch if settings.guidance == 1 else 2 * batch
+        decoder = Decoder(batch, str(settings.decoder), self._config.image_size)
+        return ImageDenoiser(rows, self._config, settings.steps), decoder
 
     def maker(self, model: DiT, settings: SampleSettings, device: torch.device) -> Maker:
         scale, mixed = self.description.latents.scale, settings.precision != "fp32"

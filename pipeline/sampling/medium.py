@@ -12,6 +12,7 @@ from torch import Tensor
 from dit.weights.native import Description
 from infra.storage.files import Location
 from pipeline.manifests import Kind
+from pipeline.self_check.inference import Probe
 from pipeline.settings import protocols
 from pipeline.settings.sampling import SampleSettings
 from pipeline.shards.format import Example, ShardManifest
@@ -49,7 +50,11 @@ class Medium(ABC):
     def download(self, settings: SampleSettings) -> tuple[Callable[[Any], object], str]: ...
 
     @abstractmethod
-    def batch(self, settings: SampleSettings, device: torch.device) -> int: ...
+    def batch(self, settings: SampleSettings, device_type: str) -> int: ...
+
+    @abstractmethod
+    def probes(self, settings: SampleSettings, batch: int) -> tuple[Probe, ...]:
+        """The networks that a batch goes through, for the self-check."""
 
     @abstractmethod
     def maker(self, model: Any, settings: SampleSettings, device: torch.device) -> Maker: ...

@@ -14,6 +14,7 @@ from dit.randomness import RowRandom
 from infra.errors import UserError
 from pipeline.costs import sample_bytes
 from pipeline.sampling.medium import Export, Maker, Medium
+from pipeline.self_check.inference import Probe, TextDenoiser
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.text import full_name
 from pipeline.shards import texts
@@ -65,8 +66,12 @@ class Text(Medium):
             raise UserError("These weights do not say which tokenizer they were trained with. Give it as --decoder.")
         return load_tokenizer, self.description.tokens.tokenizer
 
-    def batch(self, settings: SampleSettings, device: torch.device) -> int:
-        return max(1, _TOKENS_AT_ONCE[device.type] // (settings.length or self._config.length))
+    def batch(self, settings: SampleSettings, device_type: str) -> int:
+        return max(1, _TOKENS_AT_ONCE[device_type] // (settings.length or self._config.length))
+
+    def probes(self, settings: SampleSettings, batch: int) -> tuple[Probe, ...]:
+        length = settings.length or self._config.length
+        return (TextDenoiser(batch, self._config, settings.steps, length, settings.temperature),)
 
     def maker(self, model: LangDiT, settings: SampleSettings, device: torch.device) -> Maker:
         tokenizer, trained = load_tokenizer(str(settings.decoder)), self.description.tokens

@@ -13,9 +13,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from dit.kernels.float32 import exact_float32
 from dit.metrics.frechet import Gaussian, Moments
 from infra.background import ahead
-from infra.devices import cpu_cores, exact_float32
+from infra.devices import cpu_cores
 from infra.errors import Fault
 from infra.storage.files import write_bytes
 from infra.telemetry.terminal import progress, say

@@ -10,5 +10,7 @@ Precision = Literal["fp32", "bf16", "fp8"]
 class Tuned(Settings):
     compile: bool | None = None
     """Use torch.compile. Default: on a GPU, and on a CPU for long work."""
-    kernels: bool = False
-    """On a GPU, use our Triton kernels. Run `make test-gpu` first."""
+    kernels: bool | None = None
+    """On a GPU, use our Triton kernels. Default: when compiling, if they pass the self-check and are faster."""
+    self_check: bool = True
+    """On a GPU, first compare kernels, graphs and compiled code with plain PyTorch, and do without what fails."""

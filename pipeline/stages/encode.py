@@ -8,8 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from dit.kernels.tuning import Tuning
-from dit.models.vae import VAE, Pending, vae_folder
+from dit.models.vae import VAE, Pending, images_at_once, vae_folder
 from dit.weights.native import LATENT_SCALE
 from infra.background import Behind, ahead, one_behind
 from infra.compiled import CompiledCode
@@ -19,10 +18,12 @@ from infra.launch.rank import Rank
 from infra.storage.files import Location
 from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
-from pipeline.choices import choose_tuning
+from pipeline.choices import TunedPath, choose_path
 from pipeline.costs import latent_bytes
-from pipeline.folders import Output
+from pipeline.folders import HOW_COMPUTED, Output
 from pipeline.manifests import fingerprint
+from pipeline.self_check.guard import SelfCheck
+from pipeline.self_check.inference import Encoder, InferenceTrial
 from pipeline.settings.images import EncodeSettings
 from pipeline.settings.site import compiled_folder
 from pipeline.shards import latents
@@ -32,7 +33,7 @@ from pipeline.sources.opening import open_source
 from pipeline.sources.pixels import Unreadable
 from pipeline.sources.source import Source
 
-_MAY_CHANGE = ("source.location", "split", "labels", "skip_unreadable", "batch", "compile", "kernels")
+_MAY_CHANGE = ("source.location", "split", "labels", "skip_unreadable", *HOW_COMPUTED)
 _S3_REQUESTS_AT_ONCE = 32
 
 
@@ -79,15 +80,18 @@ class Encode(Job):
         pieces.output.check_space(needed, "encoding")
         hardware = machines.hardware
         mixed = settings.precision == "mixed" and (hardware.kind == "cuda" or hardware.has_fast_bf16)
-        tuning = choose_tuning(settings, hardware)
-        encoder = _Encoder(source, settings, pieces, mixed, tuning)
+        batch = max(1, (settings.batch or images_at_once(settings.size, hardware.kind)) // latents.VIEWS)
+        encoder = _Encoder(source, settings, pieces, mixed, batch)
+        probe = Encoder(latents.VIEWS * min(batch, len(pieces.indices(0))), settings.vae, settings.size)
+        trial = InferenceTrial((probe,), "bf16" if mixed else "fp32", len(pieces))
+        check = SelfCheck(settings, choose_path(settings, hardware), machines, trial)
         names = [source.classes[label] for label in sorted({entry.label for entry in source.entries})]
         say(
             f"Encoding {todo:,} images at {settings.size} px from {source.location} into {self.out} "
             f"({needed / 1e6:,.0f} MB).\n"
             f"Classes with images: {len(names):,} ({'; '.join(names[:3])}{'; ...' * (len(names) > 3)})."
         )
-        return Plan(self.recorded, lambda launcher: pieces.make(launcher, encoder.run, self._finish))
+        return Plan(self.recorded, lambda launcher: check.make(launcher, pieces, encoder.run, self._finish))
 
     @property
     def _pieces(self) -> Pieces:
@@ -98,11 +102,11 @@ class Encode(Job):
         self._pieces.output.check()
         _check_unchanged(self.source, self._pieces)
 
-    def _finish(self, lease: Lease) -> None:
-        manifest = self._pieces.assemble(self.source.classes)
+    def _finish(self, pieces: Pieces, lease: Lease) -> None:
+        manifest = pieces.assemble(self.source.classes)
         if not manifest.count:
             raise UserError(f"No image in {self.source.location} could be read.")
-        self._pieces.commit(manifest, lease)
+        pieces.commit(manifest, lease)
         skipped = len(self.source.entries) - manifest.count
         left_out = f"; its manifest lists {skipped:,} left out" if skipped else ""
         say(f"{self.out} holds {manifest.count:,} images{left_out}.")
@@ -130,20 +134,20 @@ class _Encoder:
     settings: EncodeSettings
     pieces: Pieces
     mixed: bool
-    tuning: Tuning
+    batch: int
 
-    def run(self, missing: list[int], guard: Guard, rank: Rank) -> None:
+    def run(self, path: TunedPath, missing: list[int], guard: Guard, rank: Rank) -> None:
         settings, mine, keys = self.settings, rank.share(missing), self.source.keys()
         indices = [index for piece in mine for index in self.pieces.indices(piece)]
         if not settings.skip_unreadable and (unreadable := self.source.unreadable(indices, show=rank.is_leader)):
             raise _refusal(unreadable)
-        vae = VAE(settings.vae, LATENT_SCALE, rank.device, mixed=self.mixed, tuning=self.tuning, batch=settings.batch)
-        batch = max(1, vae.batch_for(settings.size) // latents.VIEWS)
+        tuning, batch = path.tuning(), self.batch
+        vae = VAE(settings.vae, LATENT_SCALE, rank.device, mixed=self.mixed, tuning=tuning, batch=settings.batch)
         threads = _S3_REQUESTS_AT_ONCE if self.source.is_remote else min(rank.cores, 16)
         decoded = ahead(self._decode, indices, threads=threads, depth=4 * batch + 16)
 
-        work = (settings.size, batch, self.mixed, self.tuning)
-        compiled = CompiledCode(compiled_folder(), work, rank, enabled=self.tuning.compile)
+        work = (settings.size, batch, self.mixed, tuning)
+        compiled = CompiledCode(compiled_folder(), work, rank, enabled=tuning.compile)
         with Behind() as writer, rank.progress("Images", len(indices)) as advance:
             for piece in mine:
                 own, examples, skipped = self.pieces.indices(piece), [], []

@@ -7,7 +7,6 @@ from itertools import chain
 
 import torch
 
-from dit.kernels.tuning import Tuning
 from dit.models.langdit_config import LangDiTConfig
 from dit.weights import native
 from infra.background import Behind
@@ -17,14 +16,16 @@ from infra.launch.rank import Rank
 from infra.storage.files import Location, atomic
 from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
-from pipeline.choices import DTYPES, check_precision, choose_precision, choose_tuning
+from pipeline.choices import DTYPES, TunedPath, check_precision, choose_path, choose_precision
 from pipeline.costs import evaluation_gflops
-from pipeline.folders import Output, stored_settings
+from pipeline.folders import HOW_COMPUTED, Output, stored_settings
 from pipeline.manifests import MANIFEST, FileRecord, verify
 from pipeline.results.titles import describe_sampling
 from pipeline.sampling.images import Images
 from pipeline.sampling.medium import Medium
 from pipeline.sampling.text import Text
+from pipeline.self_check.guard import SelfCheck
+from pipeline.self_check.inference import InferenceTrial
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.site import compiled_folder
 from pipeline.settings.tuned import Precision
@@ -33,7 +34,7 @@ from pipeline.shards.images import NPZ
 from pipeline.shards.pieces import Guard, Pieces, count_receipts
 from pipeline.weights import Weights, identify, prepare_for_sampling
 
-_MAY_CHANGE = ("weights.location", "protocol", "npz", "batch", "compile", "kernels")
+_MAY_CHANGE = ("weights.location", "protocol", "npz", *HOW_COMPUTED)
 
 
 def pin_step(model: Location, out: Location, settings: SampleSettings) -> SampleSettings:
@@ -86,13 +87,15 @@ class Sample(Job):
         pieces.output.check_space(medium.bytes_needed(settings, todo), "sampling")
         config = medium.description.model
         check_precision(settings.precision, config.width, machines.hardware)
-        tuning = choose_tuning(settings, machines.hardware, evaluation_gflops(config, settings), settings.precision)
+        path = choose_path(settings, machines.hardware, evaluation_gflops(config, settings))
+        batch = settings.batch or medium.batch(settings, machines.hardware.kind)
+        probes = medium.probes(settings, min(batch, len(pieces.indices(0))))
+        check = SelfCheck(settings, path, machines, InferenceTrial(probes, settings.precision or "fp32", len(pieces)))
         how = f"{describe_sampling(pieces.output.settings)}, {settings.precision}"
         work = f"Sampling {todo:,} {medium.noun} from {self._weights.file}: {how}."
         say(work if todo else f"Writing {' and '.join(medium.exports(settings))}.")
-        sample = partial(_sample, self._weights, medium, settings, tuning, pieces)
-        finish = partial(self._finish, pieces)
-        return Plan(pieces.output.settings, lambda launcher: pieces.make(launcher, sample, finish))
+        sample = partial(_sample, self._weights, medium, settings, batch, pieces)
+        return Plan(pieces.output.settings, lambda launcher: check.make(launcher, pieces, sample, self._finish))
 
     @cached_property
     def _weights(self) -> Weights:
@@ -132,15 +135,16 @@ def _sample(
     weights: Weights,
     medium: Medium,
     settings: SampleSettings,
-    tuning: Tuning,
+    batch: int,
     pieces: Pieces,
+    path: TunedPath,
     missing: list[int],
     guard: Guard,
     rank: Rank,
 ) -> None:
-    device, mine = rank.device, rank.share(missing)
+    device, mine, tuning = rank.device, rank.share(missing), path.tuning(settings.precision)
     model = prepare_for_sampling(weights.load(), device, DTYPES[settings.precision or "fp32"], tuning)
-    make, batch = medium.maker(model, settings, device), settings.batch or medium.batch(settings, device)
+    make = medium.maker(model, settings, device)
     work = (model.config, tuning, settings.precision, batch, settings.guidance == 1)
     compiled = CompiledCode(compiled_folder(), work, rank, enabled=tuning.compile)
     with Behind() as writer, rank.progress("Samples", pieces.size_of(mine)) as advance:

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,10 +14,14 @@ from infra.launch.launcher import Launcher
 from infra.storage.files import Location
 from infra.telemetry.metrics import METRICS
 from infra.telemetry.terminal import say
+from pipeline.choices import TunedPath
 from pipeline.costs import Config, checkpoint_bytes, snapshot_bytes
 from pipeline.folders import Output, run_output, stored_settings
 from pipeline.manifests import MANIFEST, FileRecord, Manifest, verify
 from pipeline.results.state import attempt
+from pipeline.self_check.guard import SelfCheck, blaming_the_compiler
+from pipeline.self_check.training import TrainingTrial
+from pipeline.self_check.verdict import Verdict
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.training import TrainSettings
 from pipeline.training import checkpoints
@@ -111,33 +115,42 @@ class Train(Job):
             if (step := self.progress()) < settings.steps:
                 if step:
                     checkpoints.check(out, step)
-                    say(f"Resuming from step {step:,}.")
                 elif isinstance(data, Path):  # each example is also checked as it is read, which must do for S3
                     verify(data, shards.files, shards.remedy, checksum=True, show=len(shards.shards) > 100)
                 description = self._describe(subject, settings, step, initial)
                 (out / MANIFEST).unlink(missing_ok=True)
                 checkpoints.prune(out, settings.keep_checkpoints)
-                scratch = self._scratch()
-                trainer = Trainer(
-                    subject,
-                    out,
-                    scratch,
-                    description,
-                    settings,
-                    execution,
-                    output.settings,
-                    step,
-                    restarts,
-                    lease,
-                    initial,
+                what = (subject, out, self._scratch(), description, settings, execution)
+                trainer = Trainer(*what, output.settings, step, restarts, lease, initial)
+                wanted = TunedPath(bool(settings.kernels), execution.cuda_graphs, execution.compile)
+                check = SelfCheck(
+                    self.recipe.train, wanted, launcher.machines, TrainingTrial(subject, settings, execution)
                 )
-                launcher.gang(trainer.train)
+                output = check.run(launcher, partial(self._launch, trainer, output))
             checkpoints.prune(out, settings.keep_checkpoints)
             last = f"checkpoints/{checkpoint_folder(out, self.progress()).name}/{MANIFEST}"
             files = [FileRecord.of(name, out / name) for name in (METRICS, last)]
             lease.check()
             Manifest(kind="run", settings=output.settings, files=files).write(out)
         say(f"{out} is at step {settings.steps:,}.")
+
+    def _launch(self, trainer: Trainer, output: Output, launcher: Launcher, verdict: Verdict) -> Output:
+        """From the newest checkpoint, as a path may fail in mid-run. Gives the folder with the path in its settings."""
+        path, step = verdict.path, self.progress()
+        output = output.with_settings({"train": path._asdict(), "stepped_down": list(verdict.stepped_down)})
+        trainer.lease.check()
+        output.record()
+        if step:
+            say(f"Resuming from step {step:,}.")
+        trainer = replace(
+            trainer,
+            settings=trainer.settings.model_copy(update=path._asdict()),
+            execution=path.applied_to(trainer.execution),
+            recorded_settings=output.settings,
+            first_step=step,
+        )
+        launcher.gang(partial(blaming_the_compiler, trainer.train))
+        return output
 
     def _scratch(self) -> Path | None:
         """Variables are expanded only now, because some, such as SLURM_TMPDIR, exist only in a job."""

@@ -2,13 +2,14 @@
 
 import bz2
 import gzip
+import io
 import json
 import lzma
 import re
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import IO, Any, Literal
 
 from infra.errors import UserError
@@ -22,17 +23,10 @@ _BLANK_LINES = re.compile(r"\n{3,}")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-@contextmanager
-def _open_zstd(stream: IO[bytes]) -> Iterator[IO[bytes]]:
-    """pyarrow's reader would take a file that is cut short for one that has ended."""
-    # It is new in Python 3.14, and the GPU checks import this module under 3.12.
-    from compression import zstd  # type: ignore[import-not-found]
+def _open_zstd(stream: IO[bytes]) -> IO[bytes]:
+    import pyarrow
 
-    try:
-        # Corpora are often packed by `zstd --long=31`, whose window is refused by default.
-        yield zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})
-    except zstd.ZstdError as error:
-        raise OSError(str(error)) from None
+    return io.BufferedReader(pyarrow.CompressedInputStream(stream, "zstd"))
 
 
 COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
@@ -47,8 +41,7 @@ COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
 def opened(file: Location) -> Iterator[IO[bytes]]:
     with file.open("rb") as stream:
         try:
-            with COMPRESSIONS.get(file.suffix.lower(), nullcontext)(stream) as content:
-                yield content
+            yield COMPRESSIONS.get(file.suffix.lower(), lambda plain: plain)(stream)
         except (EOFError, OSError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
             if getattr(error, "errno", None):  # the storage failed, and not the file
                 raise
@@ -166,13 +159,16 @@ def _members(stream: IO[bytes], place: str, nested: bool) -> Iterator[str]:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes an archive that is cut at or inside a header for one that has ended."""
+    """tarfile takes an archive that is cut or damaged at a header for one that has ended."""
 
     @classmethod
-    def frombuf(cls, buf: Any, encoding: str, errors: str) -> Any:
-        if len(buf) < tarfile.BLOCKSIZE:
-            raise tarfile.ReadError("it has no end")
-        return super().frombuf(buf, encoding, errors)
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]  # a whole block of zeros, which is the true end
+            raise
+        except tarfile.HeaderError as error:
+            raise tarfile.ReadError(str(error)) from None
 
 
 def _decode(content: bytes, place: Callable[[], str]) -> str:

@@ -7,7 +7,7 @@ from infra.engine.zero import Execution
 from infra.errors import UserError
 from infra.launch.jobs import Machines
 from infra.telemetry import wandb
-from pipeline.choices import DTYPES, check_precision, choose_precision, choose_tuning
+from pipeline.choices import DTYPES, check_precision, choose_path, choose_precision
 from pipeline.costs import Config, training_gflops
 from pipeline.settings.training import TrainSettings
 
@@ -40,16 +40,10 @@ def plan_execution(settings: TrainSettings, config: Config, machines: Machines) 
             f"global batch of {settings.global_batch}. Choose a divisor, or leave --micro-batch out."
         )
     # Not by `steps`: a run that is extended must go on rounding as it did.
-    compile, kernels, _ = choose_tuning(settings, hardware, training_gflops(config, settings, _USUAL_STEPS))
+    path = choose_path(settings, hardware, training_gflops(config, settings, _USUAL_STEPS))
     graphs = settings.cuda_graphs and hardware.kind == "cuda" and settings.zero < 3  # ZeRO-3 moves the weights
-    chosen = {
-        "precision": precision,
-        "micro_batch": micro_batch,
-        "compile": compile,
-        "kernels": kernels,
-        "cuda_graphs": graphs,
-    }
-    execution = Execution(settings.zero, dtype, micro_batch, rank_batch // micro_batch, compile, graphs)
+    chosen = {"precision": precision, "micro_batch": micro_batch} | path._replace(cuda_graphs=graphs)._asdict()
+    execution = Execution(settings.zero, dtype, micro_batch, rank_batch // micro_batch, path.compile, graphs)
     return settings.model_copy(update=chosen), execution
 
 

@@ -113,7 +113,7 @@ class Trainer:
         self.subject.prepare(model, fresh=not state)
         if self.initial and not state:
             self.initial.load_into(model)
-        model.tune(Tuning(self.execution.compile, settings.kernels, fp8=settings.precision == "fp8"))
+        model.tune(Tuning(self.execution.compile, bool(settings.kernels), fp8=settings.precision == "fp8"))
         for name, values in state.extra.items() if state else ():
             course.state[name].copy_(torch.tensor(values, dtype=torch.float64))
         loss = _metered(course.loss_at(self.first_step), meters)

@@ -48,7 +48,18 @@ def test_the_third_command_runs_the_scaling_study(dit, source, tiny_vae, tmp_pat
     assert not Path("runs/slurm").exists()
 
 
-def test_the_doctor_and_odd_paths_under_ray(site, command, source, tiny_vae, latents):
+OUR_OWN_GROUP = """
+def _gang(self, gang=Rank.gang):
+    assert not dist.is_initialized(), "Ray has made a group, which is bound to no device"
+    return gang(self)
+
+Rank.gang = _gang
+"""
+
+
+def test_the_doctor_and_odd_paths_under_ray(site, command, source, tiny_vae, latents, checkout):
+    with (checkout / "infra/launch/rank.py").open("a") as rank:
+        rank.write(OUR_OWN_GROUP)
     Path("l'été $(x)").symlink_to(source)
     site(launcher="ray", ranks_per_node=2, runs="my runs é/")
     doctor = command("doctor")

@@ -1,5 +1,6 @@
 """A run that nobody watches."""
 
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -112,6 +113,8 @@ def test_every_kind_of_preemption_saves_and_requeues(site, command, dit, recipe,
         assert waiting[kind].wait() == 0
         assert read_json(f"{kind}/state.json")["restarts"] >= 1
         assert_same_state(kind, "undisturbed", 600)
+    # The cluster sends the job's own signal when the grace time starts, and TERM only at its end.
+    assert "DUE TO PREEMPTION" not in waiting["warned"].log.read_text()
     assert sweep.wait() == 0  # so the score outlived the eviction of the array before it
     assert "starts again" in sweep.log.read_text()
 
@@ -160,3 +163,15 @@ def test_a_node_whose_gpu_fails_is_avoided(site, recipe, latents, checkout, trai
     job = described(*submitted(waiting.log.read_text()))
     assert (job["Restarts"], job["ExcNodeList"]) == ("1", Path("bad-node").read_text())
     assert_same_state("run", trained, 20)
+
+
+def test_a_job_that_may_not_be_requeued_saves_and_frees_its_nodes(site, recipe, latents, checkout):
+    site(ranks_per_node=1)
+    words = shlex.join(command_line("dit", "train", recipe, data=latents, out="run", launcher="slurm", **LONG))
+    job = output_of("sbatch", "--parsable", f"--wrap=exec {words}")
+    training("run", 1)
+    output_of("scancel", "--signal=TERM", job)  # as a preemption warns a job that names no signal
+    assert (final_state(job), described(job)["Restarts"]) == ("FAILED", "0")
+    assert max(checkpoints(Path("run"))) == logged_step("run")
+    log = Path(f"slurm-{job}.out").read_text()
+    assert ("submitted without --requeue" in log, "Slurm may not requeue this job" in log) == (True, True)

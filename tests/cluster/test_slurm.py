@@ -1,6 +1,8 @@
 """Submitting."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from infra.storage.files import remove_tree
 from pipeline.sources.source import DATA
 from tests.cluster.services import ROOT, output_of
 from tests.cluster.support import SMALL_EVALUATION, described, eventually, final_state, submitted
-from tests.support import TINY_TEXT_RECIPE, assert_same_state, command_line, read_json, write_sweep
+from tests.support import TINY_RECIPE, TINY_TEXT_RECIPE, assert_same_state, command_line, losses, read_json, write_sweep
 
 
 @pytest.mark.parametrize(
@@ -123,3 +125,58 @@ def test_text_goes_through_slurm_and_s3(site, dit, bucket):
     assert dit.json("nll", run, data, steps=2, count=5, launcher="local")["nll"] == pytest.approx(
         two_nodes["nll"], rel=1e-4
     )
+
+
+CAPTURE_FAILS_ON_RANK_1 = """
+def _capture(*_, **__):
+    import torch.distributed as dist
+    if dist.get_rank() == 1:
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+    return _[0]
+
+torch.cuda.make_graphed_callables = _capture
+Hardware.here = classmethod(lambda cls: cls("cuda", 80 * 10**9, True))
+"""
+
+
+def test_slurm_26_05s_batch_script_trains_on_its_own_nodes_past_a_failed_capture(site, latents, checkout, on_two_ranks):
+    site(ranks_per_node=1)
+    with (checkout / "infra/devices.py").open("a") as devices:
+        devices.write(CAPTURE_FAILS_ON_RANK_1)
+    Path("slow").unlink()
+    model = {f"model.{name}": value for name, value in TINY_RECIPE["model"].items()}
+    precision = read_json(on_two_ranks / "manifest.json")["settings"]["train"]["precision"]
+    words = command_line("--no-compile", **model, **TINY_RECIPE["train"], size=32, data=latents, precision=precision)
+    script = (
+        (ROOT / "jobs/train_xl2.sh")
+        .read_text()
+        .replace("exec dit", "export SLURM_STEP_ID=-5 SLURM_STEPID=-5\nexec dit")
+    )
+    Path("train.sh").write_text(script)
+    job = output_of("sbatch", "--parsable", "train.sh", *words, "--out=run")
+    assert (final_state(job), described(job)["Restarts"]) == ("COMPLETED", "0")
+    log = Path(f"slurm-{job}.out").read_text()
+    assert (submitted(log), "on rank 1, capturing the CUDA graphs failed" in log) == ([], True)
+    assert losses("run") == losses(on_two_ranks)[:20]
+
+
+def test_sbatch_reaches_the_cluster_that_is_watched(site, dit, recipe, latents, monkeypatch):
+    site(launcher="slurm", ranks_per_node=1, slurm={"options": {"begin": "now+3600"}})
+    Path("sbatch").write_text(f'#!/bin/sh\nenv >"{Path.cwd()}/seen"\nexec {shutil.which("sbatch")} "$@"\n')
+    Path("sbatch").chmod(0o755)
+    chosen = {"SLURM_CLUSTERS": "test", "SLURM_CONF_SERVER": "127.0.0.1:16817"}
+    with monkeypatch.context() as patch:
+        for name, value in (chosen | {"SLURM_MEM_PER_CPU": "1", "PATH": f"{Path.cwd()}:{os.environ['PATH']}"}).items():
+            patch.setenv(name, value)
+        (job,) = submitted(dit.ok("train", recipe, data=latents, out="run", detach=True).err)
+        assert f"Job {job} is already queued" in dit.ok("train", recipe, data=latents, out="run", detach=True).err
+    seen = Path("seen").read_text().splitlines()
+    assert {f"{name}={value}" for name, value in chosen.items()} <= set(seen)
+    assert "SLURM_MEM_PER_CPU=1" not in seen
+
+
+def test_every_script_asks_for_memory_and_sbatchs_own_option_wins():
+    for script in sorted((ROOT / "jobs").glob("*.sh")):
+        assert described(output_of("sbatch", "--parsable", "--hold", script))["MemPerTres"] == "gres:gpu:30720"
+    job = described(output_of("sbatch", "--parsable", "--hold", "--mem=2G", script))
+    assert (job["MinMemoryNode"], job.get("MemPerTres")) == ("2G", None)

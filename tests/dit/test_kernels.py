@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from dit.kernels import activation, fp8, group_norm, vocabulary
 from dit.kernels.attention import attend
+from dit.kernels.float32 import exact_float32
 from dit.kernels.query_key import queries_keys_values
 from dit.kernels.residual_norm import residual_norm
 from dit.kernels.tuning import Tuning
@@ -22,13 +24,13 @@ from dit.objectives.ddpm.loss import loss_terms
 from dit.objectives.langflow.loss import LangFlowLoss
 from dit.objectives.plaid.loss import PlaidLoss
 from dit.objectives.text import TextBatch
-from infra.devices import exact_float32
+from tests import imitation
 from tests.dit.toy import text_batch, text_model
 from tests.infra.engines import Problem
 from tests.support import joined, launch, picture, random_model, relative_error
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-pytestmark = [pytest.mark.gpu] * (DEVICE.type == "cuda")
+pytestmark = pytest.mark.kernel
 KERNELS, FP8, BOTH = Tuning(kernels=True), Tuning(fp8=True), Tuning(kernels=True, fp8=True)
 FP8_TOLERANCE = 0.06
 """Of one product. e4m3 has three bits after the point, so each operand is off by about 2.7%."""
@@ -36,18 +38,7 @@ FP8_TOLERANCE = 0.06
 
 @pytest.fixture(autouse=True)
 def _rounding_as_on_a_gpu(monkeypatch):
-    """The interpreter truncates to bf16, and loses the carry when it rounds to fp8."""
-    types = {
-        "fp32": (torch.float32, torch.int32),
-        "bf16": (torch.bfloat16, torch.int16),
-        "fp8e4nv": (fp8.FP8, torch.int8),
-    }
-
-    def convert(values, source, target, _):
-        x = torch.from_numpy(np.array(values).reshape(-1).view(np.uint8)).view(types[source.name][0])
-        return x.to(types[target.name][0]).view(types[target.name][1]).numpy().reshape(values.shape)
-
-    monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert)
+    imitation.rounding(monkeypatch)
 
 
 def randn(*shape):
@@ -182,6 +173,7 @@ def test_text_losses_and_gradients_hold_on_the_kernels(formulation):
 
 
 @pytest.mark.parametrize(("tuning", "tolerance"), [(KERNELS, 0.02), (BOTH, 2 * FP8_TOLERANCE)])
+@pytest.mark.slow
 def test_the_compiled_engine_takes_the_kernels(tuning, tolerance):
     def check(rank):
         problem = Problem(random_model(width=48, depth=2), global_batch=4, device=DEVICE)
@@ -247,6 +239,19 @@ def test_attention_in_bf16_is_as_near_float32_as_pytorchs(sharpness):
     assert all(relative_error(a, c) < 1.5 * relative_error(b, c) for a, b, c in zip(ours, theirs, exact, strict=True))
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_an_h100_without_spilling_registers():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     subprocess.run([sys.executable, Path(__file__).with_name("compile_kernels.py")], env=environment, check=True)
+
+
+@torch.no_grad()
+def test_pytorchs_private_gelu_product_is_called_only_among_the_kernels(monkeypatch):
+    calls = []
+    monkeypatch.setattr(activation, "gelu_in_product", lambda *_: calls.append("private"))
+    monkeypatch.setattr(activation, "linear", lambda x, *_: calls.append("public") or torch.ones(2))
+    with FakeTensorMode():
+        x = torch.empty(8, 8, dtype=torch.bfloat16, device="cuda")
+    for tuning in (Tuning(compile=True), KERNELS):
+        activation.activated(x, x, x, False, tuning)
+    assert calls == ["public", "private"]

@@ -15,3 +15,11 @@ def test_only_the_images_that_overflow_fp16_are_decoded_again_in_float32(tiny_va
     assert 0 < (decoded[0].int() - exact.decode(latents[:1]).result()[0]).abs().max() <= 3
     with pytest.raises(WeightsError, match="not finite"):
         half.decode(latents * float("nan")).result()
+
+
+def test_a_float32_vae_forbids_tf32_in_its_convolutions(tiny_vae):
+    vae, allowed = VAE(str(tiny_vae), 1.0, torch.device("cpu"), mixed=False), []
+    for half in (vae.encoder, vae.decoder):
+        half.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cudnn.allow_tf32))
+    vae.decode(vae.encode(torch.zeros(1, 16, 16, 3, dtype=torch.uint8)).result()[:, 0])
+    assert (allowed, torch.backends.cudnn.allow_tf32) == ([False, False], True)

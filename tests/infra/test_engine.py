@@ -3,10 +3,13 @@
 import copy
 import gc
 import itertools
+from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from benchmarks.traffic import Traffic
@@ -21,6 +24,7 @@ from infra.engine import memory
 from infra.engine.flat import FlatBlock
 from infra.engine.optimizer import AdamW, Apart
 from infra.engine.zero import Engine, Execution
+from tests import imitation
 from tests.dit.toy import text_batch, text_model
 from tests.infra.engines import RATE, Problem
 from tests.support import joined, launch, random_model, relative_error
@@ -86,6 +90,7 @@ def test_every_kind_of_block_trains(conditioning):
     on_ranks(1, check)
 
 
+@pytest.mark.slow
 def test_the_compiled_path_gives_the_same_gradients_from_one_compilation():
     from torch._dynamo.utils import counters
 
@@ -117,37 +122,10 @@ def test_bf16_gradients_are_summed_in_float32(ranks):
     on_ranks(ranks, check_sums_are_float32)
 
 
-def with_static_gradients(functions, examples, allow_unused_input=False):
-    """Stands in for CUDA graph capture in the one way that is dangerous: every backward pass reuses its buffers."""
-
-    def wrap(function, example):
-        buffers = [torch.empty_like(x) for x in example]
-
-        class Replayed(torch.autograd.Function):
-            @staticmethod
-            def forward(ctx, *inputs):
-                assert inputs[0].data_ptr() == example[0].data_ptr()
-                assert [(x.shape, x.dtype) for x in inputs] == [(x.shape, x.dtype) for x in example]
-                ctx.inputs = [x.detach().requires_grad_() for x in inputs]
-                with torch.enable_grad():
-                    ctx.output = function(*ctx.inputs)
-                return ctx.output.detach()
-
-            @staticmethod
-            def backward(ctx, gradient):
-                gradients = torch.autograd.grad(ctx.output, ctx.inputs, gradient, allow_unused=allow_unused_input)
-                pairs = zip(buffers, gradients, strict=True)
-                return tuple(None if new is None else buffer.copy_(new).detach() for buffer, new in pairs)
-
-        return Replayed.apply
-
-    return tuple(map(wrap, functions, examples))
-
-
 def check_static_buffers(rank):
     problem = Problem(random_model(), global_batch=8)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.cuda, "make_graphed_callables", with_static_gradients)
+        imitation.graphs(patch)
         for zero, micro_batch in itertools.product((1, 2), (1, 8 // rank.count)):
             tuning = {"zero": zero, "micro_batch": micro_batch, "cuda_graphs": True}
             assert problem.gradient_error(rank, dtype=FP32, **tuning) < 1e-5
@@ -169,7 +147,7 @@ def check_routing_and_its_end(rank):
         return dense(partial(network, route=Route.draw(routing, 4, RowRandom.of(batch[0], "route"))), batch)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.cuda, "make_graphed_callables", with_static_gradients)
+        imitation.graphs(patch)
         for zero in STAGES:
             problem.loss, adamw = routed, AdamW(betas=(0.0, 0.999))
             engine = problem.engine(rank, adamw, zero=zero, dtype=FP32, micro_batch=2, cuda_graphs=zero < 3)
@@ -349,7 +327,7 @@ def check_parameters_apart(rank):
 
     for zero, graphs in ((1, True), (2, True), (3, False)):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch.cuda, "make_graphed_callables", with_static_gradients)
+            imitation.graphs(patch)
             execution = Execution(zero, FP32, 2, 4 // rank.count, cuda_graphs=graphs)
             engine = Engine(model, loss, text_batch(2), adamw, execution, rank)
         for step in range(1, 5):
@@ -370,6 +348,7 @@ def test_parameters_apart_have_their_own_rates_and_share_the_norm_and_the_emas_r
 
 
 @pytest.mark.parametrize("formulation", ["langflow", "plaid"])
+@pytest.mark.slow
 def test_text_gradients_in_bf16_compiled_or_not_are_near_plain_float32_and_need_no_host(formulation):
     def check(rank):
         model, batch = text_model("R7", formulation, vocabulary=70), text_batch(16)
@@ -389,3 +368,77 @@ def test_text_gradients_in_bf16_compiled_or_not_are_near_plain_float32_and_need_
             assert relative_error(joined(engine.gather().parts["exp_avg"]), joined(expected)) < 0.03
 
     on_ranks(1, check)
+
+
+@pytest.mark.parametrize("zero", [1, 2])
+@pytest.mark.parametrize("second_call", ["always", "only after the capture", "on other rows"])
+def test_a_loss_may_call_a_graphed_model_twice(monkeypatch, zero, second_call):
+    imitation.graphs(monkeypatch)
+    problem = Problem(random_model(), global_batch=2)
+    once, calls = problem.loss, itertools.count()
+
+    def twice(network, batch):
+        rows, is_capturing = batch[0], next(calls) == 0
+        if is_capturing and second_call != "always":
+            return once(network, batch)
+        first = once(network, (rows[:1] if second_call == "on other rows" else rows, 1.0))
+        return {"loss": first["loss"] + once(network, (rows + 7, 1.0))["loss"]}
+
+    def check(rank):
+        assert problem.gradient_error(rank, zero=zero, dtype=FP32, micro_batch=2, cuda_graphs=True) < 1e-5
+
+    problem.loss = twice
+    on_ranks(1, check)
+
+
+@pytest.mark.parametrize("zero", STAGES)
+def test_each_block_trains_as_itself(monkeypatch, zero):
+    imitation.graphs(monkeypatch)
+    model = random_model()
+    model.blocks[1].attention.heads = 6
+    model.blocks[2] = random_model(swiglu=True, qk_norm=True).blocks[0]
+
+    def check(rank):
+        execution = {"zero": zero, "micro_batch": 2, "cuda_graphs": zero < 3}
+        assert Problem(model, global_batch=4).gradient_error(rank, dtype=FP32, **execution) < 1e-5
+
+    on_ranks(1, check)
+
+
+def test_a_frozen_or_tied_parameter_is_refused_and_not_trained_wrongly():
+    frozen, tied = random_model(), random_model()
+    frozen.head.out.bias.requires_grad_(False)
+    tied.blocks[1].mlp = tied.blocks[0].mlp
+
+    def check(rank):
+        for model, name in ((frozen, "head.out.bias"), (tied, "blocks.1.mlp.up.weight")):
+            with pytest.raises(ValueError, match=f"{name} is frozen or tied"):
+                Problem(model, global_batch=2).engine(rank, AdamW(), zero=2, dtype=FP32, micro_batch=2)
+
+    on_ranks(1, check)
+
+
+def check_deepspeeds_timeout(rank):
+    """Rank 1 stays away from a step, whose first collective is DeepSpeed's own."""
+    problem = Problem(random_model(), global_batch=4)
+    engine = problem.engine(replace(rank, timeout=timedelta(seconds=5)), AdamW(), zero=2, dtype=FP32, micro_batch=2)
+    if rank.is_leader:
+        with pytest.raises(RuntimeError, match=r"5000 ?ms"):
+            engine.step(problem.micro_batches(0), RATE)
+    dist.barrier()
+
+
+def test_deepspeeds_collectives_wait_as_long_as_ours():
+    on_ranks(2, check_deepspeeds_timeout)
+
+
+def check_nothing_is_built(rank):
+    import deepspeed
+
+    Problem(random_model(), global_batch=4).engine(rank, AdamW(), zero=2, dtype=FP32, micro_batch=2)
+    assert deepspeed.comm.comm.cdb.shm_comm_op is None
+    assert "__compatible_ops__" not in vars(deepspeed.ops)  # reading it would run a compiler for each op
+
+
+def test_deepspeed_neither_probes_nor_builds_its_ops():
+    on_ranks(2, check_nothing_is_built)

@@ -1,7 +1,9 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from infra.errors import Fault, UserError
+from infra.launch.launcher import Watch
 from infra.launch.local import count_ranks
 from infra.launch.rank import Rank
 from tests.support import launch
@@ -70,3 +73,20 @@ def fail_on_rank_1(how, rank):
 def test_one_failure_stops_every_rank_and_is_the_one_reported(how, error, text):
     with pytest.raises(error, match=text):
         launch(partial(fail_on_rank_1, how), 2)
+
+
+@pytest.mark.parametrize(("stall_minutes", "timeout_minutes"), [(1, 30), (30, 60), (240, 480)])
+def test_a_collective_waits_longer_than_the_watchdog(stall_minutes, timeout_minutes):
+    watch = Watch(None, 60 * stall_minutes, False, Path.cwd())
+    assert watch.run(lambda rank: rank.timeout, 0, Rank()) == timedelta(minutes=timeout_minutes)
+
+
+def test_the_group_is_bound_to_the_ranks_own_gpu(monkeypatch):
+    pretend_gpus(monkeypatch, 12)
+    given = {}
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    monkeypatch.setattr(dist, "init_process_group", lambda backend, **options: given.update(options))
+    monkeypatch.setattr(dist, "barrier", lambda: None)
+    monkeypatch.setattr("atexit.register", lambda _: None)
+    with Rank(local_index=2, gpu=4).gang():  # Ray sorts "10" and "11" before "2"
+        assert given["device_id"] == torch.device("cuda", 4)

@@ -5,6 +5,7 @@ import pytest
 from infra.errors import UserError
 from infra.storage import lease
 from tests.infra.leases import assert_one_successor
+from tests.waiting import wait_for
 
 
 @pytest.fixture(autouse=True)
@@ -53,3 +54,15 @@ def test_a_process_takes_over_the_lease_that_it_could_not_remove(tmp_path):
     held.file.write_bytes(content)
     with lease.hold(tmp_path) as again:
         assert again.is_held()
+
+
+def test_the_heartbeat_outlives_any_error(tmp_path, monkeypatch):
+    beats = []
+
+    def utime(file):
+        beats.append(file)
+        raise RuntimeError("Credentials were refreshed, but the refreshed credentials are still expired.")
+
+    monkeypatch.setattr(lease.os, "utime", utime)
+    with lease.hold(tmp_path):
+        wait_for(lambda: len(beats) > 2, seconds=20)

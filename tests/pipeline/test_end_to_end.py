@@ -2,6 +2,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -10,6 +11,7 @@ from pipeline.sources.pixels import centre_crop
 from tests.support import losses, read_json, read_shards, relative_error, write_class_folders
 
 
+@pytest.mark.slow
 def test_latents_of_real_photographs_are_within_1_percent_of_float32(dit, photos):
     """Six of them, as each takes a core up to a minute. `make bench ARGS=accuracy` compares every one."""
     from diffusers import AutoencoderKL
@@ -28,6 +30,7 @@ def test_latents_of_real_photographs_are_within_1_percent_of_float32(dit, photos
     assert relative_error(stored, expected) < 0.01
 
 
+@pytest.mark.slow
 def test_real_photographs_go_through_every_stage_at_256_px(dit, photos, tiny_vae, stand_in):
     dit.ok("encode", photos, "latents", vae=tiny_vae, shard_size=64)
     examples = read_shards("latents")
@@ -75,9 +78,10 @@ def test_images_left_out_of_training_are_left_out_of_the_reference(dit, recipe, 
     assert dit.json("run", recipe, **flags)["reference"]["count"] == 6
 
 
-def test_make_passes_paths_as_they_are(source, tiny_vae, tmp_path):
+def test_make_passes_paths_as_they_are_and_the_command_ends_quietly(source, tiny_vae, tmp_path):
     out = tmp_path / 'it\'s a "folder"; `false` $HOME'
     root = Path(__file__).parents[2]
     variables = [f"SOURCE={source}", f"OUT={out}", f"ARGS=--size 32 --vae {tiny_vae}"]
-    subprocess.run(["make", "-C", root, "encode-latents", *variables], check=True)
+    done = subprocess.run(["make", "-C", root, "encode-latents", *variables], check=True, stderr=subprocess.PIPE)
     assert read_json(out / "manifest.json")["count"] == 30
+    assert done.stderr.decode().splitlines()[-1] == f"{out} holds 30 images."

@@ -25,6 +25,7 @@ def pictures(seeds, size=32):
     return np.stack([picture(seed, (size, size)) for seed in seeds])
 
 
+@pytest.mark.slow
 def test_scores_equal_torch_fidelitys_on_the_same_weights_and_are_not_called_fid(dit, stand_in, tmp_path):
     for seed, name in enumerate("ab"):
         write_class_folders(tmp_path / name, classes=2, per_class=4, size=(32, 32), seed=seed)
@@ -44,6 +45,7 @@ def test_scores_equal_torch_fidelitys_on_the_same_weights_and_are_not_called_fid
     assert "only 8 samples" in table.err
 
 
+@pytest.mark.slow
 def test_adms_stored_statistics_are_used_with_the_2015_weights_and_only_with_them(dit, stand_in, monkeypatch):
     generated = pictures(range(5))
     features = inception.Inception(stand_in).eval()(torch.from_numpy(generated))

@@ -42,6 +42,7 @@ def test_the_other_stages_resume_bit_for_bit_with_accumulation(dit, recipe, late
     assert_same_state("parts", "whole", 6)
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_any_moment_resumes_bit_for_bit(dit, recipe, latents):
     """With a checkpoint at every step, most kills land inside a save or a prune."""
     flags = {"data": latents, "steps": 60, "checkpoint_every": 1, "snapshot_every": 7}
@@ -50,7 +51,7 @@ def test_a_run_killed_at_any_moment_resumes_bit_for_bit(dit, recipe, latents):
         with started("train", recipe, out="run", **flags) as process:
             wait_for(Path(f"run/checkpoints/step-{step:08d}").exists)
             time.sleep(moments.uniform(0, 0.02))
-        assert process.returncode == -signal.SIGKILL
+        assert process.exitcode == -signal.SIGKILL
     dit.ok("train", recipe, out="run", **flags)
     dit.ok("train", recipe, out="undisturbed", **flags)
     assert_same_state("run", "undisturbed", 60)

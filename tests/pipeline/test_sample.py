@@ -108,6 +108,7 @@ def test_the_authors_file_samples_with_the_mse_decoder(dit, authors_weights):
     assert pixels_and_labels("out")[0].shape == (1, 64, 64, 3)
 
 
+@pytest.mark.slow
 def test_compiled_blocks_with_the_fused_activation_share_one_graph_and_change_nothing(monkeypatch):
     from torch._dynamo.utils import counters
 

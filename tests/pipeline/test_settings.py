@@ -24,7 +24,7 @@ def test_the_order_is_defaults_site_base_recipe_flags(monkeypatch):
     monkeypatch.setenv("DIT_SITE", "site.yaml")
     flags = parse(Train, "dit train", ["recipe.yaml", "--zero", "2"]).given(type(Site().train))
     train = recipe_of("base: quickstart\ntrain: {seed: 2, zero: 1}", {"train": flags}).train
-    assert (train.label_dropout, train.micro_batch, train.global_batch, train.seed, train.zero) == (0.1, 4, 64, 2, 2)
+    assert (train.label_dropout, train.micro_batch, train.global_batch, train.seed, train.zero) == (0.1, 4, 256, 2, 2)
 
 
 def test_the_xl2_recipes_are_the_papers():

@@ -16,6 +16,7 @@ from tests.support import assert_same_state, command_line, losses, metrics, read
 from tests.waiting import wait_for
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_the_launcher_or_the_whole_group_saves_the_step_reached(dit, recipe, latents):
     flags = {"data": latents, "ranks_per_node": 2, "checkpoint_every": 10**6}
 

@@ -50,6 +50,7 @@ def scorer():
     return tokenizer, AutoModelForCausalLM.from_pretrained(SCORER).requires_grad_(False)
 
 
+@pytest.mark.slow
 def test_genppl_equals_a_direct_calculation_at_any_batch_size(dit, scorer):
     tokenizer, model = scorer
     texts = [*TEXTS, " ".join(map(str, range(900))) * 2]

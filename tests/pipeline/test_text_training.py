@@ -127,6 +127,7 @@ def write_toy_shards(folder):
     [({"preset": "R1", "radius_scale": 1}, 128), ({"preset": "R7"}, 128), ({"formulation": "plaid"}, 64)],
     ids=["R1", "R7", "plaid"],
 )
+@pytest.mark.slow
 def test_the_toy_source_is_learned_through_the_engine(dit, model, calls):
     held_out = write_toy_shards("toy")
     size = {"depth": 2, "width": 32, "heads": 4, "length": 16, "narrow_condition_width": 16, "dropout": 0}
@@ -148,6 +149,7 @@ def test_the_toy_source_is_learned_through_the_engine(dit, model, calls):
 
 
 @pytest.mark.parametrize("preset", ["R1", "R7"])
+@pytest.mark.slow
 def test_on_real_books_the_bound_beats_the_unigram_model(dit, books, preset):
     small = {"langdit.preset": preset, "langdit.depth": 2, "langdit.width": 64, "langdit.length": 16}
     small |= {"train.steps": 1800, "train.decay_steps": 1800, "train.global_batch": 48, "train.learning_rate": 3e-3}

@@ -169,6 +169,8 @@ BAD_LINE_23 = jsonl(DOCUMENTS[:21]) + b'\n{"text": "cut\n' + jsonl(DOCUMENTS)
         ({"a.jsonl.zst": pyarrow.compress(jsonl(DOCUMENTS), "zstd", asbytes=True)[:-9]}, "cut short"),
         ({"a.jsonl.zst": jsonl(DOCUMENTS)}, "a.jsonl.zst is damaged"),
         ({"a.tar": tar_of(as_files(DOCUMENTS))[:2048]}, "cut short"),
+        ({"a.tar": tar_of(as_files(DOCUMENTS))[:2100]}, "cut short"),
+        ({"a.tar": tar_of(as_files(DOCUMENTS[:3]))[:2048] + b"not a header" * 100}, "a.tar is damaged"),
         ({"a.tar": tar_of(as_files(DOCUMENTS))[:2048] + bytes(2**21)}, "goes on after its end"),
         ({"a.tar": tar_of({"b.tar": tar_of({"c.tar": tar_of({})})})}, "c.tar is not a .txt file"),
         ({f"data/train-{n}-of-3.parquet": parquet(["x"]) for n in (0, 1)}, "2 files like data/train-0-of-3.parquet"),

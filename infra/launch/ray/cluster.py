@@ -17,16 +17,17 @@ from pathlib import Path
 from typing import Any
 
 import ray
+import torch.distributed as dist
 
 from infra.devices import Hardware
-from infra.errors import Fault, Stopped, UserError, is_users_mistake
+from infra.errors import RankLost, Stopped, UserError, is_users_mistake, likeliest_cause
 from infra.launch import stop
 from infra.launch.driver import Pool
 from infra.launch.jobs import Machines
 from infra.launch.launcher import Launcher, Watch, Work
 from infra.launch.placement import Placement
 from infra.launch.processes import portable
-from infra.launch.rank import COLLECTIVE_TIMEOUT, Rank
+from infra.launch.rank import Rank
 from infra.launch.ray import ADDRESS_FILE, has_working_dir
 from infra.storage import s3
 from infra.telemetry.terminal import say
@@ -129,7 +130,7 @@ class _Ray(Launcher):
     def _start_apart(self, work: Work, count: int) -> list:
         return _as_tasks(work, [Rank(index, count, 0, self.sharers) for index in range(count)], self.resources)
 
-    def _start_gang(self, work: Work, count: int) -> None:
+    def _start_gang(self, work: Work, count: int) -> list:
         board = _new_board()
         fitting: Future[None] = Future()
 
@@ -152,20 +153,22 @@ class _Ray(Launcher):
                 if stop.is_requested() and not ray.get(board.request_stop.remote()):
                     raise Stopped  # it is still waiting for room
                 time.sleep(_POLL_SECONDS)
-        failures = ray.get(board.failures.remote())
+        failures, results = ray.get(board.reports.remote())
         if lost := fitting.exception():
             failures.append(_lost_worker(lost))
         if failures:
-            raise next(filter(is_users_mistake, failures), failures[0])
+            raise likeliest_cause(failures)
+        return [results[index] for index in range(count)]
 
 
 def _new_board() -> Any:
-    """Where a gang's ranks read a stop request and leave their errors. Defined here, its process imports no torch."""
+    """Where a gang's ranks read a stop request and leave their outcomes. Defined here, its process imports no torch."""
 
     class Board:
         def __init__(self) -> None:
             self._asked = self._started = False
             self._failures: list = []
+            self._results: dict = {}
 
         def request_stop(self) -> bool:
             self._asked = True
@@ -175,11 +178,12 @@ def _new_board() -> Any:
             self._started = True
             return self._asked
 
-        def report(self, failure: BaseException) -> None:
-            self._failures.append(failure)
+        def report(self, index: int, failure: BaseException | None, result: Any) -> None:
+            self._failures += [failure] if failure else []
+            self._results[index] = result
 
-        def failures(self) -> list:
-            return self._failures
+        def reports(self) -> tuple[list, dict]:
+            return self._failures, self._results
 
     beside_driver = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     return ray.remote(Board).options(num_cpus=0, label_selector=beside_driver).remote()
@@ -187,13 +191,22 @@ def _new_board() -> Any:
 
 def _fit(worker: Any, count: int, resources: dict[str, int]) -> None:
     from ray.train import RunConfig, ScalingConfig
+    from ray.train.backend import Backend
     from ray.train.torch import TorchConfig, TorchTrainer
+
+    class SharedGPUs(Backend):
+        share_cuda_visible_devices = True
+
+    class WithoutProcessGroup(TorchConfig):
+        """Ray's group names no device, so NCCL takes LOCAL_RANK's, which need not be the GPU that Ray gave the rank."""
+
+        backend_cls = SharedGPUs
 
     # Checkpoints and restarts are ours, so Ray's folder holds nothing that matters. A reused name would resume.
     with tempfile.TemporaryDirectory(prefix="dit-ray-", ignore_cleanup_errors=True) as folder:
         TorchTrainer(
             lambda: worker(),
-            torch_config=TorchConfig(timeout_s=int(COLLECTIVE_TIMEOUT.total_seconds())),
+            torch_config=WithoutProcessGroup(),
             scaling_config=ScalingConfig(
                 num_workers=count, use_gpu=resources["GPU"] > 0, resources_per_worker=resources
             ),
@@ -203,6 +216,7 @@ def _fit(worker: Any, count: int, resources: dict[str, int]) -> None:
 
 def _train_worker(work: Work, board: Any, sharers: int) -> None:
     from ray.train import get_context
+    from ray.train.collective import broadcast_from_rank_zero
     from ray.train.torch import get_device
 
     def watch_board() -> None:
@@ -213,13 +227,14 @@ def _train_worker(work: Work, board: Any, sharers: int) -> None:
 
     threading.Thread(target=watch_board, daemon=True).start()
     context = get_context()
-    rank = Rank(
-        context.get_world_rank(), context.get_world_size(), context.get_local_rank(), sharers, None, get_device().index
-    )
-    if failure := _attempt(work, rank)[0]:
-        ray.get(board.report.remote(failure))
-        if rank.count > 1 and not isinstance(failure, Stopped):  # so that Ray ends the others, which wait for this one
-            raise RuntimeError(f"rank {rank.index} failed")
+    index, count = context.get_world_rank(), context.get_world_size()
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) if count > 1 and not index else None
+    rendezvous = broadcast_from_rank_zero(store and (ray.util.get_node_ip_address(), store.port))
+    rank = Rank(index, count, context.get_local_rank(), sharers, rendezvous, get_device().index)
+    failure, result = _attempt(work, rank)
+    ray.get(board.report.remote(index, failure, result))
+    if failure and count > 1 and not isinstance(failure, Stopped):  # so that Ray ends the others, which wait for it
+        raise RuntimeError(f"rank {index} failed")
 
 
 def _attempt(work: Work, rank: Rank) -> tuple[BaseException | None, Any]:
@@ -254,5 +269,5 @@ def _as_tasks(work: Work, ranks: list[Rank], resources: dict[str, int]) -> list:
             ray.cancel(unfinished, force=True)
 
 
-def _lost_worker(error: BaseException) -> Fault:
-    return Fault(f"A Ray worker was lost or had hung. {str(error).strip().splitlines()[-1]}")
+def _lost_worker(error: BaseException) -> RankLost:
+    return RankLost(f"A Ray worker was lost or had hung. {str(error).strip().splitlines()[-1]}")

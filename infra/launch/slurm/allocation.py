@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from infra.devices import Hardware
-from infra.errors import Fault, Stopped, exit_status, is_users_mistake
+from infra.errors import Fault, RankLost, Stopped, TuningFailed, exit_status, likeliest_cause
 from infra.launch import stop
 from infra.launch.jobs import Job, Machines
 from infra.launch.launcher import Launcher, Watch, Work
@@ -63,13 +63,12 @@ class Allocation(Launcher):
     ranks_per_node: int
     folder: Path
 
-    def _start_gang(self, work: Work, count: int) -> None:
+    def _start_gang(self, work: Work, count: int) -> list:
         """Through srun even on one node, because the warning of a preemption is sent only to steps."""
         if count == self.ranks_per_node:
-            self._srun(_Step(work, count, self.ranks_per_node, True, None))
-            return
+            return self._srun(_Step(work, count, self.ranks_per_node, True, None))
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # it listens on every address
-        self._srun(_Step(work, count, self.ranks_per_node, True, store.port))
+        return self._srun(_Step(work, count, self.ranks_per_node, True, store.port))
 
     def _start_apart(self, work: Work, count: int) -> list:
         if count <= self.ranks_per_node:
@@ -101,10 +100,10 @@ def _cause(folder: Path, nodes: int, status: int) -> BaseException:
     failures = [pickle.loads(file.read_bytes()) for file in sorted(files, key=lambda file: file.stat().st_mtime)]
     faults = [failure for failure in failures if not isinstance(failure, Stopped)]
     if faults:
-        return next(filter(is_users_mistake, faults), faults[0])
+        return likeliest_cause(faults)
     if len(failures) == nodes or stop.is_requested():
         return Stopped()
-    return Fault(f"A node's ranks were killed, perhaps for lack of memory (srun's status is {status}).")
+    return RankLost(f"A node's ranks were killed, perhaps for lack of memory (srun's status is {status}).")
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,8 @@ class _Step:
             write_bytes(folder / f"results-{node}", pickle.dumps(run_ranks(self.work, ranks, saves=self.saves)))
         except BaseException as error:
             is_gpus = "CUDA error" in str(error) and "out of memory" not in str(error)
-            failure = _bad_node(str(error).strip()) if is_gpus else portable(error)
+            is_nodes = is_gpus and not isinstance(error, TuningFailed)
+            failure = _bad_node(str(error).strip()) if is_nodes else portable(error)
             write_bytes(folder / f"failure-{node}", pickle.dumps(failure))
             return exit_status(error)
         return 0

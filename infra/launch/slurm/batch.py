@@ -84,6 +84,8 @@ def _end(job: Job, placement: Placement, folder: Path, error: BaseException) -> 
             queue.ask("scancel", f"--user={os.getuid()}", f"--name={follower.name}")
     except Fault as fault:
         say(f"error: {explain(error)} {fault}")
+        with suppress(Fault, OSError):
+            write_outcome(folder, this_job.job_id(), error=Fault(f"{explain(error)} {fault}"))
     _exit(exit_status(error))
 
 
@@ -107,6 +109,9 @@ def _exit(status: int) -> NoReturn:
 
 
 def _mind_the_clock() -> None:
+    with suppress(Fault):
+        if not this_job.may_requeue():
+            say("Warning: this job was submitted without --requeue, so at its time limit it saves and ends.")
     while True:
         try:
             limit, left = this_job.clock()
@@ -119,7 +124,7 @@ def _mind_the_clock() -> None:
         if left <= margin:
             break
         time.sleep(min(left - margin, 600))  # the limit may be changed meanwhile
-    say(f"{duration(left)} of the time limit is left, so the job saves and is requeued.")
+    say(f"{duration(left)} of the time limit is left, so the job saves.")
     os.kill(os.getpid(), signal.SIGUSR2)
 
 

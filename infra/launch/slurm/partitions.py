@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,15 +18,32 @@ _FROM_ENVIRONMENT = {
     "constraint": ("SBATCH_CONSTRAINT",),
     "reservation": ("SLURM_JOB_RESERVATION", "SBATCH_RESERVATION"),
     "time": ("SBATCH_TIMELIMIT",),
+    "mem": ("SBATCH_MEM_PER_NODE",),
+    "mem-per-cpu": ("SBATCH_MEM_PER_CPU",),
+    "mem-per-gpu": ("SBATCH_MEM_PER_GPU",),
 }
+_MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}
+_USABLE_MEMORY = 0.9  # a node may keep some for itself
 
 
 class _Node(NamedTuple):
     partition: str
     name: str
     cpus: int
-    gpus: int
+    megabytes: int
+    gpus_by_type: Counter[str]
+    features: set[str]
     time_limit: int | None
+
+    def gpus(self, gpu_type: str) -> int:
+        """Of any type, if that is empty."""
+        return self.gpus_by_type[gpu_type] if gpu_type else self.gpus_by_type.total()
+
+    def meets(self, constraint: str) -> bool:
+        """For features joined by & or |. Slurm alone judges its other forms."""
+        if not re.fullmatch(r"[\w.&-]+|[\w.|-]+", constraint):
+            return True
+        return any(set(choice.split("&")) <= self.features for choice in constraint.split("|"))
 
 
 @dataclass(frozen=True)
@@ -34,6 +52,8 @@ class Request:
     ranks_per_node: int
     cpus_per_rank: int
     has_gpus: bool
+    gpu_type: str
+    megabytes_per_rank: int | None
     options: dict[str, str | bool]
 
     @property
@@ -43,29 +63,29 @@ class Request:
     def sbatch_options(self, nodes: int, ranks_per_node: int) -> dict[str, str | bool]:
         """One task on each node, which starts that node's ranks."""
         shape = {"nodes": nodes, "ntasks-per-node": 1, "cpus-per-task": ranks_per_node * self.cpus_per_rank}
+        if self.megabytes_per_rank:
+            shape["mem"] = ranks_per_node * self.megabytes_per_rank
         options = {name: str(value) for name, value in shape.items()} | self.options
-        if self.has_gpus:  # a type of GPU, as in `gpus-per-node: h100`, gets its count here
-            kind = re.sub(r":?\b\d+$", "", str(options.get("gpus-per-node", "")))
-            options["gpus-per-node"] = f"{kind}:{ranks_per_node}".removeprefix(":")
+        if self.has_gpus:
+            options["gpus-per-node"] = f"{self.gpu_type}:{ranks_per_node}".removeprefix(":")
         return options
 
 
 def resolve(placement: Placement) -> Request:
-    inherited = {
-        option: os.environ[variable]
-        for option, variables in _FROM_ENVIRONMENT.items()
-        for variable in variables
-        if os.environ.get(variable)
-    }
-    options = inherited | placement.sbatch_options
+    options = _options(placement)
     partition, nodes = _nodes_of(str(options.get("partition", "")))
-    gpus, wanted = max(node.gpus for node in nodes), placement.nodes or 1
+    # If no node meets the constraint, sbatch says so.
+    nodes = [node for node in nodes if node.meets(str(options.get("constraint", "")))] or nodes
+    gpu_type = _gpu_type(str(options.get("gpus-per-node", "")), partition, nodes)
+    gpus, wanted = max(node.gpus(gpu_type) for node in nodes), placement.nodes or 1
     ranks = placement.ranks_per_node or gpus or 1
     if 0 < gpus < ranks:
         raise UserError(f"--ranks-per-node is {ranks}, but no node of partition {partition} has over {gpus} GPUs.")
-    fair_share = min(node.cpus // (gpus or ranks) for node in nodes if node.gpus == gpus)
-    cpus = placement.cpus_for_a_rank(fair_share)
-    fitting = {node.name for node in nodes if node.cpus >= ranks * cpus and (not gpus or node.gpus >= ranks)}
+    largest = [node for node in nodes if node.gpus(gpu_type) == gpus]
+    cpus = placement.cpus_for_a_rank(min(node.cpus // (node.gpus("") or ranks) for node in largest))
+    fitting = {
+        node.name: node for node in nodes if node.cpus >= ranks * cpus and node.gpus(gpu_type) >= min(ranks, gpus)
+    }
     if len(fitting) < wanted:
         raise UserError(
             f"The job needs {wanted} nodes with {ranks * cpus} CPUs{f' and {ranks} GPUs' * bool(gpus)} each, but "
@@ -78,16 +98,57 @@ def resolve(placement: Placement) -> Request:
             f"The time limit is {limit}, but partition {partition} allows {longest / 60:,.0f} minutes. "
             "Lower `slurm.time_limit` in the site file; a job that needs longer is requeued."
         )
-    return Request(wanted, ranks, cpus, bool(gpus), options)
+    is_settled = options.keys() & {*_MEMORY_OPTIONS, "exclusive"} or _has_default_memory(partition)
+    share = min(node.megabytes / (node.gpus("") if gpus else node.cpus / cpus) for node in fitting.values())
+    megabytes = None if is_settled else int(_USABLE_MEMORY * share)
+    return Request(wanted, ranks, cpus, bool(gpus), gpu_type, megabytes, options)
+
+
+def _options(placement: Placement) -> dict[str, str | bool]:
+    given = placement.sbatch_options
+    if given.keys() & {"cluster", "clusters"} or re.search("^all$|,", os.environ.get("SLURM_CLUSTERS", "")):
+        raise UserError("Jobs can be followed on one cluster only. Name it in SLURM_CLUSTERS, and nowhere else.")
+    overruled = _MEMORY_OPTIONS if given.keys() & _MEMORY_OPTIONS else ()  # they exclude each other
+    inherited = {
+        option: os.environ[variable]
+        for option, variables in _FROM_ENVIRONMENT.items()
+        for variable in variables
+        if os.environ.get(variable) and option not in overruled
+    }
+    return inherited | given
+
+
+def _gpu_type(asked: str, partition: str, nodes: list[_Node]) -> str:
+    """Of TYPE, TYPE:COUNT or COUNT. A type may be all digits, as 4090 is, so only the nodes can tell which."""
+    known = sorted({name for node in nodes for name in node.gpus_by_type if name})
+    name, has_count, _ = asked.partition(":")
+    if name in known:
+        return name
+    if not name or (name.isdecimal() and not has_count and int(name) <= max(node.gpus("") for node in nodes)):
+        return ""
+    raise UserError(
+        f"`gpus-per-node` is {asked}, but no node of partition {partition} has such GPUs. "
+        f"Its types are: {', '.join(known) or 'none'}."
+    )
+
+
+def _has_default_memory(partition: str) -> bool:
+    """Without one, a job that asks for no memory takes all of a node's, and so shares the node with nobody."""
+    shown = [ask("scontrol", "show", "partition", name) for name in partition.split(",")]
+    default = re.compile(r"DefMemPer(?:CPU|GPU|Node) *= *[1-9]")
+    return all(map(default.search, shown)) or bool(default.search(ask("scontrol", "show", "config")))
 
 
 def _nodes_of(partition: str) -> tuple[str, list[_Node]]:
     nodes, default = [], ""
-    for line in ask("sinfo", "--all", "--noheader", "--Node", "--format=%P|%N|%c|%G|%l").splitlines():
-        name, node, cpus, resources, limit = line.split("|")
+    for line in ask("sinfo", "--all", "--noheader", "--Node", "--format=%P|%N|%c|%m|%G|%f|%l").splitlines():
+        name, node, cpus, megabytes, resources, features, limit = line.split("|")
         default = name[:-1] if name.endswith("*") else default
-        gpus = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)", resources)))
-        nodes.append(_Node(name.removesuffix("*"), node, int(cpus), gpus, seconds(limit)))
+        gpus: Counter[str] = Counter()
+        for gpu_type, count in re.findall(r"(?:^|,)gpu(?::([^:,(]+))?:(\d+)", resources):
+            gpus[gpu_type] += int(count)
+        has = (int(cpus), int(megabytes), gpus, set(features.split(",")))
+        nodes.append(_Node(name.removesuffix("*"), node, *has, seconds(limit)))
     known, wanted = sorted({node.partition for node in nodes}), (partition or default).split(",")
     if unknown := set(wanted) - set(known):
         problem = f"There is no partition `{min(unknown)}`" if partition else "This cluster has no default partition"

@@ -30,7 +30,7 @@ def ask(*command: str, waits: Sequence[float] = _BUSY_WAITS_SECONDS, timeout: fl
         try:
             done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout)
             if done.returncode == 0:
-                return done.stdout.strip()
+                return re.sub(r"(?m)^CLUSTER: .*$", "", done.stdout).strip()  # SLURM_CLUSTERS adds that heading
             problem = done.stderr.strip()
         except FileNotFoundError:
             raise UserError(

@@ -24,7 +24,8 @@ def submit(file: str, code: str, tasks: int, options: dict[str, str | bool]) -> 
         wckey=None,
         setup=[f'export PYTHONPATH={shlex.quote(code)}"${{PYTHONPATH:+:$PYTHONPATH}}"'],
         # The job minds its own clock: Slurm's warning comes up to a minute early, which is all that a short job has.
-        additional_parameters={"signal": "B:CONT@0", "requeue": True}
+        # At 0 there is no warning, but a cluster may send this signal in place of TERM when a grace time starts.
+        additional_parameters={"signal": "B:USR2@0", "requeue": True}
         | {name.replace("-", "_"): value for name, value in options.items()},
     )
     try:

@@ -25,6 +25,8 @@ from infra.storage.files import read_json, remove_tree, write_bytes, write_json
 from infra.telemetry.terminal import say
 
 _OF_THIS_JOB = ("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SUBMITIT_")
+_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+"""sbatch must reach the cluster that squeue and sinfo do."""
 
 
 def submit_and_follow(jobs: Sequence[Job], placement: Placement, machines: Machines) -> dict[str, Any]:
@@ -112,7 +114,7 @@ class Submitter:
         environment = {
             name: value
             for name, value in os.environ.items()
-            if name == "SLURM_CONF" or not name.startswith(_OF_THIS_JOB)
+            if name in _OF_THE_CLUSTER or not name.startswith(_OF_THIS_JOB)
         }
         command = [sys.executable, "-P", "-m", "infra.launch.slurm.sbatch"]
         done = subprocess.run(command, input=json.dumps(order), capture_output=True, text=True, env=environment)

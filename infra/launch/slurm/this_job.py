@@ -7,6 +7,9 @@ from contextlib import suppress
 from infra.errors import Fault
 from infra.launch.slurm import queue
 
+_BATCH_STEP_IDS = (None, "-5", str(2**32 - 5))  # none before Slurm 26.05
+NO_REQUEUE = "Slurm may not requeue this job. To go on, submit it again, with --requeue if the cluster allows that."
+
 
 class BadNode(Fault):
     """Its arguments are the message and the node."""
@@ -17,7 +20,7 @@ class BadNode(Fault):
 
 def is_batch_step() -> bool:
     """True in a batch script. An salloc shell is not on the nodes, and `srun --pty` is a step of its own."""
-    return "SLURMD_NODENAME" in os.environ and "SLURM_STEP_ID" not in os.environ
+    return "SLURMD_NODENAME" in os.environ and os.environ.get("SLURM_STEP_ID") in _BATCH_STEP_IDS
 
 
 def job_id() -> str:
@@ -52,8 +55,7 @@ def fate() -> str:
 
     A requeue that Slurm or the user has already ordered counts as cancelled: there is nothing to do about either.
     """
-    described = queue.ask("scontrol", "--oneliner", "show", "job", job_id(), waits=queue.OUTAGE_WAITS_SECONDS)
-    fields = dict(re.findall(r"\b(JobState|Reason|PreemptTime|Restarts)=(\S+)", described))
+    fields = _described()
     if fields["JobState"] == "RUNNING":
         return "running"
     evicted = fields["Reason"] == "TimeLimit" or fields.get("PreemptTime", "None") != "None"
@@ -62,7 +64,18 @@ def fate() -> str:
     return "cancelled"
 
 
+def may_requeue() -> bool:
+    return _described().get("Requeue") != "0"
+
+
+def _described() -> dict[str, str]:
+    described = queue.ask("scontrol", "--oneliner", "show", "job", job_id(), waits=queue.OUTAGE_WAITS_SECONDS)
+    return dict(re.findall(r"\b(JobState|Reason|PreemptTime|Requeue|Restarts)=(\S+)", described))
+
+
 def requeue(avoiding: str | None = None) -> None:
+    if not may_requeue():  # that refusal would otherwise be taken for an outage, and waited out on idle GPUs
+        raise Fault(NO_REQUEUE)
     queue.ask("scontrol", "requeue", job_id(), waits=queue.OUTAGE_WAITS_SECONDS)
     if avoiding:  # or the job would get the node that it has just freed
         with suppress(Fault):  # Slurm refuses if too few would be left

@@ -1,0 +1,1 @@
+"""The tuned path proves itself on the user's GPU, against plain PyTorch, before it does any work."""

@@ -1,0 +1,186 @@
+"""Tries the tuned path before the work, and steps down from it where it fails.
+
+Each try has processes of its own. A rank that fails may have left its GPU unusable and its peers inside a collective,
+so the ranks do not agree among themselves: the launcher ends them all, and starts them all again one step lower.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from infra.compiled import allow_many_shapes
+from infra.errors import Fault, RankLost, TuningFailed, explain, is_expected
+from infra.launch import stop
+from infra.launch.jobs import Machines
+from infra.launch.launcher import Launcher
+from infra.launch.rank import Rank
+from infra.storage.lease import Lease
+from infra.telemetry.terminal import say
+from pipeline.choices import TunedPath
+from pipeline.folders import stored_settings
+from pipeline.self_check.verdict import Verdict, verdict_file
+from pipeline.settings.tuned import Tuned
+from pipeline.shards.pieces import Guard, Pieces
+
+_LEAST_GAIN = 1.01
+_COMPILERS = ("torch._dynamo", "torch._inductor", "triton")
+
+
+class Trial(ABC):
+    """A small piece of a stage's work, in the shapes of the real one."""
+
+    @property
+    @abstractmethod
+    def work(self) -> object:
+        """Its repr names all that decides what is compiled."""
+
+    @abstractmethod
+    def start(self, launcher: Launcher, on_rank: Callable[[Rank], list[float]]) -> list[list[float]]: ...
+
+    @abstractmethod
+    def seconds(self, paths: Sequence[TunedPath], rank: Rank) -> list[float]:
+        """Each path's time. One that differs from plain PyTorch raises TuningFailed."""
+
+
+@dataclass(frozen=True)
+class SelfCheck:
+    settings: Tuned
+    wanted: TunedPath
+    machines: Machines
+    trial: Trial
+
+    def run[Result](self, launcher: Launcher, work: Callable[[Launcher, Verdict], Result]) -> Result:
+        """`work` must go on from what it has saved, and have its ranks run under `blaming_the_compiler`."""
+        verdict = self._stored() or self._settle(launcher, Verdict(path=self.wanted))
+        while True:
+            try:
+                return work(launcher, verdict)
+            except TuningFailed as failure:
+                lower = self._step_down(verdict, failure)
+            launcher = launcher.isolated()
+            verdict = self._settle(launcher, lower)
+
+    def make(
+        self,
+        launcher: Launcher,
+        pieces: Pieces,
+        work: Callable[[TunedPath, list[int], Guard, Rank], None],
+        finish: Callable[[Pieces, Lease], None],
+    ) -> None:
+        """As `Pieces.make`, by a path that has passed."""
+
+        def make(launcher: Launcher, path: TunedPath, recorded: dict[str, Any]) -> None:
+            own = replace(pieces, output=pieces.output.with_settings(recorded))
+            own.make(launcher, partial(blaming_the_compiler, work, path), partial(finish, own))
+
+        if pieces.missing():
+            self.run(launcher, lambda launcher, verdict: make(launcher, verdict.path, verdict.recorded))
+        else:  # the folder goes on saying how its shards were made
+            stored = stored_settings(pieces.folder, pieces.output.kind) or {}
+            names = Verdict(path=self.wanted).recorded.keys() & stored.keys()
+            make(launcher, self.wanted, {name: stored[name] for name in names})
+
+    @property
+    def _is_on(self) -> bool:
+        return self.settings.self_check and self.machines.hardware.kind == "cuda" and any(self.wanted)
+
+    @cached_property
+    def _file(self) -> Path:
+        return verdict_file((self.trial.work, self.wanted, self.settings.kernels, self.machines))
+
+    def _stored(self) -> Verdict | None:
+        verdict = Verdict.read(self._file) if self._is_on else None
+        if verdict:
+            say(" ".join([*verdict.stepped_down, f"Computing with {verdict.path}, as checked before: {self._file}"]))
+        return verdict
+
+    def _settle(self, launcher: Launcher, verdict: Verdict) -> Verdict:
+        """The highest path that passes, from this one down."""
+        if not self._is_on:
+            return verdict
+        start = time.monotonic()
+        while True:
+            say(f"Checking {verdict.path} against plain PyTorch.")
+            try:
+                verdict = verdict.model_copy(update={"path": self._try(launcher.isolated(), verdict.path)})
+                break
+            except TuningFailed as failure:
+                verdict = self._step_down(verdict, failure)
+        say(f"Passed, after {time.monotonic() - start:.0f} s. Computing with {verdict.path}.")
+        verdict.write(self._file)
+        return verdict
+
+    def _try(self, launcher: Launcher, path: TunedPath) -> TunedPath:
+        """Kernels that nobody asked for must also be faster."""
+        paths = [path, path.lower()] if path.kernels and self.settings.kernels is None else [path]
+        seconds = [sum(of_ranks) for of_ranks in zip(*self._launch(launcher, paths), strict=True)]
+        if len(paths) == 1:
+            return path
+        gain = seconds[1] / seconds[0]
+        say(f"With the kernels it runs at {gain:.2f} times the rate without them.")
+        return path if gain > _LEAST_GAIN else path.lower()
+
+    def _launch(self, launcher: Launcher, paths: list[TunedPath]) -> list[list[float]]:
+        """A bad kernel can end its process. So can a node that is lost, but hardly twice in a row."""
+        start = partial(self.trial.start, launcher, partial(_on_rank, self.trial, paths))
+        with suppress(RankLost):
+            stop.check()
+            return start()
+        try:
+            stop.check()
+            return start()
+        except RankLost as lost:
+            raise TuningFailed(f"a rank died twice. {lost}") from lost
+
+    def _step_down(self, verdict: Verdict, failure: TuningFailed) -> Verdict:
+        stop.check()
+        first_line = str(failure).strip().splitlines()[0][:300].rstrip(".")
+        if not any(verdict.path):
+            with suppress(OSError):
+                self._file.unlink()  # the tuned path was not the cause, so it gets another chance
+            raise Fault(f"Even without kernels, graphs and compiling, {failure}") from failure
+        reason, lower = f"With {verdict.path}, {first_line}.", verdict.path.lower()
+        say(f"Warning: {reason} All ranks step down to {lower}.")
+        return Verdict(
+            path=lower,
+            stepped_down=(*verdict.stepped_down, reason),
+            tracebacks=(*verdict.tracebacks, *getattr(failure, "__notes__", ())),
+        )
+
+
+def _on_rank(trial: Trial, paths: Sequence[TunedPath], rank: Rank) -> list[float]:
+    allow_many_shapes()
+    try:
+        return trial.seconds(paths, rank)
+    except Exception as error:
+        # With no tuning left to blame, an error is the machine's, and the launcher knows what to do about those.
+        if any(paths[0]) and not _is_beside_the_point(error):
+            raise _failure(error, rank) from error
+        raise
+
+
+def _is_beside_the_point(error: Exception) -> bool:
+    """The storage or the network failed, or the request is wrong."""
+    is_of_a_collective = isinstance(error, dist.DistError) or "/gloo/" in str(error)
+    return is_of_a_collective or (is_expected(error) and not isinstance(error, TuningFailed | OSError))
+
+
+def blaming_the_compiler(work: Callable[..., None], *arguments: Any) -> None:
+    """For the work itself, whose last argument is the rank. It meets shapes that the trial did not."""
+    try:
+        work(*arguments)
+    except Exception as error:
+        if isinstance(error, TuningFailed) or type(error).__module__.startswith(_COMPILERS):
+            raise _failure(error, arguments[-1]) from error
+        raise
+
+
+def _failure(error: Exception, rank: Rank) -> TuningFailed:
+    return TuningFailed(f"on rank {rank.index}, {explain(error)}")

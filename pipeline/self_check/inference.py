@@ -1,0 +1,158 @@
+"""Two calls of each network that encoding or sampling runs, against the plain network's outputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dit.kernels.tuning import Tuning
+from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT, DiTConfig
+from dit.models.langdit_config import LangDiTConfig
+from dit.models.vae import VAE, Pending
+from dit.randomness import RowRandom
+from infra.launch.launcher import Launcher
+from infra.launch.rank import Rank
+from pipeline.choices import DTYPES, TunedPath
+from pipeline.self_check.comparison import Reference, fastest
+from pipeline.self_check.guard import Trial
+from pipeline.self_check.models import trial_config, trial_model
+from pipeline.settings.tuned import Precision
+from pipeline.weights import prepare_for_sampling
+
+Network = Callable[..., dict[str, Pending]]
+
+
+@dataclass(frozen=True)
+class Probe(ABC):
+    """One network, at the batch that the stage gives it."""
+
+    rows: int
+
+    @property
+    def weight(self) -> float:
+        """The stage's time for a batch, in calls of this probe."""
+        return 1
+
+    @abstractmethod
+    def inputs(self, random: RowRandom) -> tuple[Tensor, ...]: ...
+
+    @abstractmethod
+    def network(self, tuning: Tuning, precision: Precision, device: torch.device) -> Network: ...
+
+
+@dataclass(frozen=True)
+class InferenceTrial(Trial):
+    probes: tuple[Probe, ...]
+    precision: Precision
+    pieces: int
+
+    @property
+    def work(self) -> object:
+        return self.probes, self.precision
+
+    def start(self, launcher: Launcher, on_rank: Callable[[Rank], list[float]]) -> list[list[float]]:
+        return launcher.apart(on_rank, self.pieces)
+
+    @torch.no_grad()
+    def seconds(self, paths: Sequence[TunedPath], rank: Rank) -> list[float]:
+        totals, device = [0.0] * len(paths), rank.device
+        for probe in self.probes:
+            calls = [probe.inputs(RowRandom.of(torch.arange(probe.rows, device=device), call)) for call in range(2)]
+            exact = _outputs(probe.network(Tuning(), "fp32", device), calls)
+            rounded = _outputs(probe.network(TunedPath().tuning(self.precision), self.precision, device), calls)
+            reference = Reference(exact, rounded)
+            for number, path in enumerate(paths):
+                network = probe.network(path.tuning(self.precision), self.precision, device)
+                reference.check(_outputs(network, calls), "{}")
+                totals[number] += probe.weight * fastest(partial(network, *calls[0]), device, repeats=3)
+        return totals
+
+
+def _outputs(network: Network, calls: list[tuple[Tensor, ...]]) -> dict[str, Tensor]:
+    """Both calls are made before either is read, as the stages do it, so that a reused buffer shows."""
+    made = {"first": network(*calls[0]), "second": network(*calls[1])}
+    return {f"the {call} call's {name}": x.result() for call, outputs in made.items() for name, x in outputs.items()}
+
+
+@dataclass(frozen=True)
+class _OfTheVAE(Probe):
+    vae: str
+    size: int
+
+    def _vae(self, tuning: Tuning, precision: Precision, device: torch.device, batch: int | None = None) -> VAE:
+        is_reference = not (tuning.compile or tuning.kernels)  # uncompiled, a whole batch may not fit
+        batch = max(1, self.rows // 8) if is_reference else batch
+        return VAE(self.vae, 1.0, device, mixed=precision != "fp32", tuning=tuning, batch=batch)
+
+
+class Encoder(_OfTheVAE):
+    def inputs(self, random: RowRandom) -> tuple[Tensor, ...]:
+        smooth = F.interpolate(random.uniform("colours", (3, 8, 8)).float(), self.size, mode="bilinear")
+        return ((255 * smooth).to(torch.uint8).permute(0, 2, 3, 1).contiguous(),)
+
+    def network(self, tuning: Tuning, precision: Precision, device: torch.device) -> Network:
+        vae = self._vae(tuning, precision, device, self.rows)
+        return lambda pixels: {"latent": vae.encode(pixels)}
+
+
+class Decoder(_OfTheVAE):
+    def inputs(self, random: RowRandom) -> tuple[Tensor, ...]:
+        return (random.normal("latents", (LATENT_CHANNELS, *[self.size // PIXELS_PER_LATENT] * 2)),)
+
+    def network(self, tuning: Tuning, precision: Precision, device: torch.device) -> Network:
+        vae = self._vae(tuning, precision, device)
+
+        def decode(latents: Tensor) -> dict[str, Pending]:
+            pixels = vae.decode(latents)
+            return {"decoded image": Pending(lambda: pixels.result() - 127.5)}  # grey itself is no part of the picture
+
+        return decode
+
+
+@dataclass(frozen=True)
+class _OfTheModel(Probe):
+    config: Any
+    steps: int = field(repr=False)
+
+    @property
+    def weight(self) -> float:
+        return self.steps * self.config.depth / trial_config(self.config).depth
+
+    def network(self, tuning: Tuning, precision: Precision, device: torch.device) -> Network:
+        model = prepare_for_sampling(trial_model(self.config), device, DTYPES[precision], tuning)
+        return lambda *inputs: {name: Pending(x.cpu) for name, x in self._call(model, *inputs).items()}
+
+    @abstractmethod
+    def _call(self, model: Any, *inputs: Tensor) -> dict[str, Tensor]: ...
+
+
+class ImageDenoiser(_OfTheModel):
+    config: DiTConfig
+
+    def inputs(self, random: RowRandom) -> tuple[Tensor, ...]:
+        t = random.uniform("time").float() if self.config.objective == "flow" else random.integers("step", 1000)
+        return random.normal("x", self.config.latent_shape), t, random.integers("label", self.config.classes + 1)
+
+    def _call(self, model: Any, *inputs: Tensor) -> dict[str, Tensor]:
+        return {"output of the model": model(*inputs)}
+
+
+@dataclass(frozen=True)
+class TextDenoiser(_OfTheModel):
+    config: LangDiTConfig
+    length: int
+    temperature: float
+
+    def inputs(self, random: RowRandom) -> tuple[Tensor, ...]:
+        z, self_cond = (random.normal(name, (self.length, self.config.code_width)) for name in ("z", "self_cond"))
+        return z, 3 + 3 * random.uniform("level"), self_cond
+
+    def _call(self, model: Any, *inputs: Tensor) -> dict[str, Tensor]:
+        logits = model.denoise(*inputs, model.vocabulary())
+        features = logits.features[..., : self.config.width]
+        return {"output of the blocks": features, "estimate of the codes": logits.estimate(self.temperature)}

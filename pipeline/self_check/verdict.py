@@ -1,0 +1,45 @@
+"""Which path a stage computes by, and why. A verdict is kept beside the compiled code, for the next start."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from pydantic import BaseModel
+
+import dit
+import infra.engine
+from infra.compiled import store
+from pipeline.choices import TunedPath
+from pipeline.settings.site import compiled_folder
+
+
+class Verdict(BaseModel, frozen=True):
+    path: TunedPath
+    stepped_down: tuple[str, ...] = ()
+    """What failed, a sentence for each step down."""
+    tracebacks: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, file: Path) -> Self | None:
+        with suppress(OSError, ValueError):
+            return cls.model_validate_json(file.read_bytes())
+        return None
+
+    def write(self, file: Path) -> None:
+        store(file, self.model_dump_json(indent=2).encode())
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """For the settings of the folder that is made by this path."""
+        return {"compile": self.path.compile, "kernels": self.path.kernels, "stepped_down": list(self.stepped_down)}
+
+
+def verdict_file(work: object) -> Path:
+    """A verdict holds for one piece of work under one PyTorch, and only while our code is unchanged."""
+    digest = hashlib.sha256(repr((work, torch.__version__)).encode(errors="surrogateescape"))
+    for package in (dit, infra.engine):
+        for file in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return compiled_folder() / f"{digest.hexdigest()[:16]}.json"
