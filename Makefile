@@ -1,7 +1,7 @@
 # Any Python 3 will do here: it only installs uv, which finds or fetches the version in .python-version.
 PYTHON ?= python3
-OWN_UV := .uv/bin/uv
-UV ?= $(or $(shell command -v uv),$(OWN_UV))
+UV ?= $(or $(shell command -v uv),.uv/bin/uv)
+GET_UV = $(UV) --version >/dev/null 2>&1 || { $(PYTHON) -m venv --clear .uv && .uv/bin/pip install --quiet uv; }
 VERSION := $(strip $(shell cat .python-version))
 BIN := .venv/bin
 INSTALLED := .venv/.installed-$(VERSION)
@@ -18,12 +18,9 @@ help: ## List these targets
 
 install: $(INSTALLED) ## Build .venv; every other target does this when it has to
 
-$(OWN_UV):
-	$(PYTHON) -m venv --clear .uv
-	.uv/bin/pip install --quiet uv
-
 # A .venv of the right Python is kept, and with it a PyTorch that was chosen for the cluster's driver.
-$(INSTALLED): pyproject.toml | $(filter $(OWN_UV),$(UV))
+$(INSTALLED): pyproject.toml
+	@$(GET_UV)
 	$(BIN)/python --version 2>/dev/null | grep -qF ' $(VERSION).' || $(UV) venv --clear --seed --python $(VERSION) .venv
 	$(UV) pip install --python $(BIN)/python --compile-bytecode --editable '.[dev]'
 	touch $@
@@ -58,7 +55,8 @@ test-cluster: $(INSTALLED) ## As root, test against Slurm, Ray, SeaweedFS and Pr
 test-gpu: $(INSTALLED) ## Check the GPU paths against fp32 on a CUDA device
 	$(BIN)/pytest -m gpu $(ARGS)
 
-test-wheel: $(INSTALLED) $(filter $(OWN_UV),$(UV)) ## Install a built wheel elsewhere, and run it [ARGS=--fresh]
+test-wheel: $(INSTALLED) ## Install a built wheel elsewhere, and run it [ARGS=--fresh]
+	@$(GET_UV)
 	UV=$(UV) tests/wheel $(ARGS)
 
 reference: $(INSTALLED) ## Write docs/reference.md from the settings

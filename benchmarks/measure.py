@@ -19,6 +19,7 @@ import torch
 from benchmarks import turns
 from benchmarks.case import ON_GPU
 from infra.devices import default_device, has_fast_bf16, keep_freed_memory, matmul_flops, synchronize
+from infra.launch import local
 from pipeline.cli.main import main
 
 REPEATS = 3
@@ -126,6 +127,7 @@ def run_dit(*arguments: object, **environment: str) -> Measured:
 
 
 def dit_here(*arguments: str) -> None:
+    local.IN_THIS_PROCESS.add("cuda")  # its memory and its kernels are measured here
     if status := main([*arguments, "--launcher=local", "--ranks-per-node=1"]):
         raise SystemExit(status)
 

@@ -1,11 +1,14 @@
 """For `make gpu-report`: many processes compile side by side, and then have the device to themselves, one at a time.
 
 Each holds a shared lock on one file while it prepares, and an exclusive one while it is profiled and timed.
+One that hangs would keep all the others waiting, so an alarm ends it.
 Without that file's name in the environment, nothing here does anything.
 """
 
+import faulthandler
 import fcntl
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -21,6 +24,8 @@ from infra.compiled import CompiledCode
 from infra.devices import default_device, synchronize
 
 LOCK_VARIABLE = "DIT_BENCH_TURNS"
+PATIENCE_VARIABLE = "DIT_BENCH_PATIENCE"
+"""The seconds that a process may take to prepare. Its turn may take half as long."""
 _COSTLIEST = 10
 
 
@@ -49,6 +54,7 @@ def preparing(lock: str | None = None) -> Iterator[None]:
     with Path(lock).open("a") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
         _locks.append(file)
+        _end_after(1)
         yield
 
 
@@ -56,8 +62,17 @@ def take_turn() -> None:
     if are_taken():
         synchronize(default_device())
         torch.cuda.empty_cache()  # for those that are still preparing
+        _end_after(0)
         fcntl.flock(_locks[-1], fcntl.LOCK_UN)
         fcntl.flock(_locks[-1], fcntl.LOCK_EX)
+        _end_after(0.5)
+
+
+def _end_after(share_of_the_patience: float) -> None:
+    """Zero is never. The alarm first shows where the process hung."""
+    if PATIENCE_VARIABLE in os.environ:
+        faulthandler.register(signal.SIGALRM, file=2, chain=True)
+        signal.setitimer(signal.ITIMER_REAL, share_of_the_patience * float(os.environ[PATIENCE_VARIABLE]))
 
 
 @contextmanager

@@ -32,8 +32,15 @@ def is_users_mistake(error: BaseException) -> bool:
 
 
 def likeliest_cause(failures: list[BaseException]) -> BaseException:
-    """Of several ranks' failures, earliest first. Those that only lost a peer are of neither of these kinds."""
-    return next((each for each in failures if is_users_mistake(each) or isinstance(each, TuningFailed)), failures[0])
+    """Of several ranks' failures, earliest first. When one rank fails, its peers' collectives fail too."""
+    certain = (each for each in failures if is_users_mistake(each) or isinstance(each, TuningFailed))
+    return next(certain, min(failures, key=is_of_a_collective))
+
+
+def is_of_a_collective(error: BaseException) -> bool:
+    """A GPU's own fault can also surface in one, and is not counted."""
+    is_from_one = type(error).__module__.startswith("torch.distributed") or "/gloo/" in str(error)
+    return is_from_one and "cuda error" not in str(error).lower()
 
 
 def exit_status(error: BaseException) -> int:

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import turns
 from benchmarks.gpu_report import parts
 from benchmarks.gpu_report.__main__ import GIGABYTES, _waves, main
+from benchmarks.measure import both, rate, steady
+from infra.errors import Fault
 
 SUITE = """
 import os, time, pytest
@@ -33,15 +36,27 @@ def suite(tmp_path, monkeypatch):
 
 def test_a_failure_or_a_crash_stops_no_other_test(suite, tmp_path):
     suite.write_text(SUITE)
-    tested = parts.Runner(tmp_path, time.monotonic() + 100).test("", workers=1)
+    tested = parts.Runner(tmp_path, time.monotonic() + 100, patience=100).test("", workers=1)
     assert [test.outcome for test in tested] == ["passed", "failed", "passed", "failed", "skipped", "passed"]
     assert ("the reason" in tested[1].details, "status -9" in tested[3].details) == (True, True)
 
 
-def test_a_hang_ends_at_the_deadline_and_is_reported(suite, tmp_path):
+def test_tests_that_are_cut_short_are_reported_and_go_on_at_the_end(suite, tmp_path):
     suite.write_text(SUITE.replace('assert 1 == 2, "the reason"', "time.sleep(999)"))
-    tested = parts.Runner(tmp_path, time.monotonic() + 5).test("test_b or test_c", workers=1)
-    assert [("time was up" in test.details, test.outcome) for test in tested] == [(True, "failed")] * 2
+    runner = parts.Runner(tmp_path, time.monotonic() + 100, patience=5)
+    tested = runner.test("test_a or test_b or test_c", workers=1)
+    assert [test.outcome for test in tested] == ["passed", "unfinished", "unfinished"]
+    assert "time was up" in tested[1].details
+    suite.write_text(SUITE)
+    assert [test.outcome for test in runner.finish_tests(tested, workers=2)] == ["passed", "failed", "passed"]
+
+
+@pytest.mark.slow
+def test_a_side_that_hangs_does_not_keep_the_others_from_their_turn(monkeypatch):
+    monkeypatch.setenv(turns.LOCK_VARIABLE, str(Path("turns").absolute()))
+    monkeypatch.setenv(turns.PATIENCE_VARIABLE, "8")
+    hung, timed = both(lambda: steady(time.sleep, 999), lambda: steady(rate, time.time, 1))
+    assert ("terminated abruptly" in hung.failure, timed.failure, timed.rate > 0) == (True, "", True)
 
 
 def test_an_80_gb_card_takes_two_waves():
@@ -57,7 +72,7 @@ def test_a_rehearsal_needs_no_download_and_reports_every_part_past_a_failure(mon
     monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    with pytest.raises(SystemExit, match="1 parts failed, such as sample-text"):
+    with pytest.raises(Fault, match="1 of the parts failed, such as sample-text"):
         main(("tests", "sample-text", "train"), keyword="test_random_draws or test_activation")
     page = Path("gpu-report.md").read_text()
     assert ("2 passed, 0 failed, 1 skipped" in page, "the planted failure" in page) == (True, True)

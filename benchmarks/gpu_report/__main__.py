@@ -1,7 +1,8 @@
 import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,12 +13,16 @@ from benchmarks.case import ON_GPU, Case
 from benchmarks.gpu_report import markdown
 from benchmarks.gpu_report.parts import Runner, Tested, Timed
 from infra.devices import Hardware, cpu_cores
+from infra.errors import Fault, Stopped, UserError, exit_status, explain
+from infra.launch import stop
 from infra.telemetry.terminal import say
 
 GIGABYTES = {"tests": 12, "train": 48, "sample": 8, "encode": 12, "decode": 18, "train-text": 32, "sample-text": 13}
 """The parts, with estimates of the GPU memory that each takes: a row's two sides are there together."""
 _REHEARSAL = Case("S/8", batch=2, size=32, steps=3, count=8, text_shape=(2, 64, 16), text_batch=4, vocabulary=2048)
 _SECONDS_TO_START_AND_WRITE = 20
+_PATIENCE = 0.45
+"""The share of the time for which one part may keep the others of its wave waiting."""
 
 
 def main(
@@ -40,31 +45,43 @@ def main(
         fp8: Train and sample in fp8.
     """
     if unknown := set(parts) - GIGABYTES.keys():
-        raise SystemExit(f"There is no part {min(unknown)}. Choose from {', '.join(GIGABYTES)}.")
-    start, described = time.monotonic(), markdown.machine()
+        raise UserError(f"There is no part {min(unknown)}. Choose from {', '.join(GIGABYTES)}.")
+    start, described, workers = time.monotonic(), markdown.machine(), max(2, cpu_cores() // 2)
     case = replace(Case() if ON_GPU else _REHEARSAL, random_vae=True, kernels=kernels, fp8=fp8)
     tested: list[Tested] = []
-    timed: list[Timed] = []
-    out.write_text(markdown.page(described, tested, timed, 0).replace("Nothing failed.", "It has not finished."))
+    timed: dict[str, Timed] = {}
+
+    def write(*, is_whole: bool = False) -> None:
+        rows = [timed[name] for name in GIGABYTES if name in timed]
+        out.write_text(markdown.page(described, tested, rows, time.monotonic() - start, is_whole=is_whole))
+
+    def run(part: str) -> None:
+        if part == "tests":
+            tested[:] = runner.test(keyword, workers)
+        else:
+            timed[part] = runner.time_row(part, case)
+
+    write()
     # Each process would start a compiler for every core.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, cpu_cores() // 4)))
     with TemporaryDirectory(prefix="dit-report-") as scratch, ThreadPoolExecutor(len(GIGABYTES)) as pool:
-        runner = Runner(Path(scratch), start + 60 * minutes - _SECONDS_TO_START_AND_WRITE)
+        runner = Runner(Path(scratch), start + 60 * minutes - _SECONDS_TO_START_AND_WRITE, _PATIENCE * 60 * minutes)
         try:
             for wave in _waves(list(dict.fromkeys(parts))):
                 say(f"Running {', '.join(wave)}.")
-                tests = pool.submit(runner.test, keyword, max(2, cpu_cores() // 2)) if "tests" in wave else None
-                timed += pool.map(lambda name: runner.time_row(name, case), [x for x in wave if x != "tests"])
-                tested += tests.result() if tests else []
-            for number, each in enumerate(timed):
-                if ON_GPU and "out of memory" in each.ended.log and time.monotonic() < runner.deadline:
-                    say(f"Running {each.name} again, alone.")
-                    timed[number] = runner.time_row(each.name, case)
+                for done in as_completed([pool.submit(run, part) for part in wave]):
+                    done.result()
+                    write()
+            for name, _, ended in list(timed.values()):
+                if ON_GPU and "out of memory" in ended.log and time.monotonic() < runner.deadline:
+                    say(f"Running {name} again, alone.")
+                    pool.submit(run, name).result()
+            tested[:] = pool.submit(runner.finish_tests, tested, workers).result()
         finally:
             runner.stop()
-    out.write_text(markdown.page(described, tested, timed, time.monotonic() - start))
-    if failed := markdown.problems(tested, timed):
-        raise SystemExit(f"{len(failed)} parts failed, such as {failed[0]}. {out} says how.")
+    write(is_whole=True)
+    if failed := markdown.problems(tested, list(timed.values())):
+        raise Fault(f"{len(failed)} of the parts failed, such as {failed[0]}. {out} says how.")
     say(f"Nothing failed. The report is {out}.")
 
 
@@ -80,4 +97,11 @@ def _waves(parts: Sequence[str]) -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
-    tyro.cli(main, prog="python -m benchmarks.gpu_report")
+    stop.listen()
+    try:
+        tyro.cli(main, prog="python -m benchmarks.gpu_report")
+    except Stopped:
+        sys.exit("Stopped on request. The report holds the parts that were done.")
+    except (UserError, Fault, OSError) as error:
+        say(explain(error))
+        sys.exit(exit_status(error))

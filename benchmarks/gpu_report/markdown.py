@@ -34,13 +34,14 @@ def machine() -> str:
 
 
 def problems(tested: Sequence[Tested], timed: Sequence[Timed]) -> list[str]:
-    failed = [test.name for test in tested if test.outcome == "failed"]
+    failed = [test.name for test in tested if test.outcome in ("failed", "unfinished")]
     return failed + [each.name for each in timed if _has_problem(each)]
 
 
-def page(described: str, tested: Sequence[Tested], timed: Sequence[Timed], seconds: float) -> str:
+def page(described: str, tested: Sequence[Tested], timed: Sequence[Timed], seconds: float, *, is_whole: bool) -> str:
     found = problems(tested, timed)
     summary = f"**{len(found)} of its parts failed.**" if found else "Nothing failed."
+    summary = summary if is_whole else "**It has not run to its end.**"
     paragraphs = ["# GPU report", f"{summary} It took {seconds:.0f} s.", described, *_tests(tested), *_speed(timed)]
     return "\n\n".join(paragraphs) + "\n"
 
@@ -48,10 +49,10 @@ def page(described: str, tested: Sequence[Tested], timed: Sequence[Timed], secon
 def _tests(tested: Sequence[Tested]) -> Iterator[str]:
     counts = Counter(test.outcome for test in tested)
     yield "## Tests"
-    yield ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped")) + "."
+    yield ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped", "unfinished")) + "."
     for test in tested:
         if test.outcome != "passed":
-            yield f"- `{test.name}` {test.outcome}."
+            yield f"- `{test.name}`: {test.outcome}."
         if test.details:
             yield _block(test.details)
 

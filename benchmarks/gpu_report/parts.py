@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from benchmarks.case import ON_GPU, Case
 from benchmarks.measure import Row
 
 ROOT = Path(__file__).parents[2]
+_TIME_WAS_UP = "was stopped, as the time was up"
+_PYTEST = ("pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu", *["--rehearse"] * (not ON_GPU))
 
 
 class Ended(NamedTuple):
@@ -34,7 +37,7 @@ class Timed(NamedTuple):
 class Tested(NamedTuple):
     name: str
     outcome: str
-    """passed, skipped or failed."""
+    """passed, skipped, failed or unfinished."""
     details: str = ""
 
 
@@ -42,49 +45,63 @@ class Tested(NamedTuple):
 class Runner:
     scratch: Path
     deadline: float
+    patience: float
+    """The seconds for which one part may keep the others from being timed."""
     _running: set[int] = field(default_factory=set)
 
     def time_row(self, name: str, case: Case) -> Timed:
         (order := self.scratch / f"{name}.order").write_bytes(pickle.dumps((name, case)))
-        ended, result = self._run(name, "benchmarks.gpu_report.row", str(order)), order.with_suffix(".row")
+        ended, result = (
+            self._run(name, self.deadline, "benchmarks.gpu_report.row", str(order)),
+            order.with_suffix(".row"),
+        )
         return Timed(name, pickle.loads(result.read_bytes()) if result.exists() else None, ended)
 
     def test(self, keyword: str, workers: int) -> list[Tested]:
-        pytest = ("pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu", "-k", keyword, *["--rehearse"] * (not ON_GPU))
+        """As many as the patience allows."""
+        until = time.monotonic() + self.patience
         with turns.preparing(self._lock):
-            listed = self._run("tests", *pytest, "--collect-only")
+            listed = self._run("tests", until, *_PYTEST, "-k", keyword, "--collect-only")
             if listed.problem:
                 return [Tested("collecting the tests", "failed", f"It {listed.problem}.\n{listed.log}")]
             names = [line for line in listed.log.splitlines() if line.startswith("tests/") and "::" in line]
-            shares = [names[worker::workers] for worker in range(min(workers, len(names)))]
-            with ThreadPoolExecutor(workers) as pool:
-                done = pool.map(lambda numbered: self._test_share(pytest, *numbered), enumerate(shares))
-                return sorted(test for share in done for test in share)
+            return self._test_all(names, workers, until)
+
+    def finish_tests(self, tested: list[Tested], workers: int) -> list[Tested]:
+        """In the time that the other parts have left."""
+        left = [test.name for test in tested if test.outcome == "unfinished" and time.monotonic() < self.deadline]
+        return sorted([test for test in tested if test.name not in left] + self._test_all(left, workers, self.deadline))
 
     def stop(self) -> None:
         self.deadline = 0
         for group in list(self._running):
             _kill(group)
 
-    def _test_share(self, pytest: tuple[str, ...], number: int, names: list[str]) -> list[Tested]:
+    def _test_all(self, names: list[str], workers: int, until: float) -> list[Tested]:
+        with ThreadPoolExecutor(workers) as pool:
+            shares = pool.map(lambda worker: self._test_share(names[worker::workers], until), range(workers))
+            return sorted(test for share in shares for test in share)
+
+    def _test_share(self, names: list[str], until: float) -> list[Tested]:
         """It stops at a failure, which may have left the process's GPU unusable, and a new one takes the rest."""
         tested: list[Tested] = []
         while left := names[len(tested) :]:
-            label = f"tests-{number}-{len(tested)}"
+            label = f"tests-{uuid.uuid4().hex[:6]}"
             report, flags = (
                 self.scratch / f"{label}.xml",
                 ("-vv", "-x", "--tb=short", f"--basetemp={self.scratch / label}"),
             )
-            ended = self._run(label, *pytest, *flags, f"--junitxml={report}", *left)
+            ended = self._run(label, until, *_PYTEST, *flags, f"--junitxml={report}", *left)
             cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
             found = [_outcome(name, case) for name, case in zip(left, cases, strict=False)]
             if not found:  # a process that was killed writes no report, so only its log tells how far it came
                 for name in left:
                     words = [word for word in ("PASSED", "SKIPPED") if f"{name} {word}" in ended.log]
-                    found.append(Tested(name, words[0].lower() if words else "failed"))
                     if not words:
-                        found[-1] = found[-1]._replace(details=f"Its process {ended.problem}.\n{ended.log}")
+                        outcome = "unfinished" if ended.problem == _TIME_WAS_UP else "failed"
+                        found.append(Tested(name, outcome, ended.log and f"{ended.log}\nIts process {ended.problem}."))
                         break
+                    found.append(Tested(name, words[0].lower()))
             tested += found
         return tested
 
@@ -92,12 +109,13 @@ class Runner:
     def _lock(self) -> str:
         return str(self.scratch / "turns")
 
-    def _run(self, label: str, *module: str) -> Ended:
-        if time.monotonic() > self.deadline:
-            return Ended("was not started, as the time was up", "")
+    def _run(self, label: str, until: float, *module: str) -> Ended:
+        if time.monotonic() > (until := min(until, self.deadline)):
+            return Ended(_TIME_WAS_UP, "")
         (site := self.scratch / "site.yaml").touch()
         own: dict[str, object] = {"DIT_SITE": site, "XDG_CACHE_HOME": self.scratch / "cache", "TMPDIR": self.scratch}
         own |= {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", turns.LOCK_VARIABLE: self._lock}
+        own[turns.PATIENCE_VARIABLE] = self.patience
         own["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         with (log := self.scratch / f"{label}.log").open("w") as output:
             process = subprocess.Popen(
@@ -111,10 +129,10 @@ class Runner:
             )
         self._running.add(process.pid)
         try:
-            status = process.wait(self.deadline - time.monotonic())
+            status = process.wait(until - time.monotonic())
             problem = f"ended with status {status}" if status else None
         except subprocess.TimeoutExpired:
-            problem = "was stopped, as the time was up"
+            problem = _TIME_WAS_UP
         _kill(process.pid)
         process.wait()
         self._running.remove(process.pid)

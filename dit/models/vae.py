@@ -35,7 +35,10 @@ def images_at_once(size: int, device_type: str) -> int:
 
 
 class VAE:
-    """With `mixed`, it computes in fp16 on a GPU, and partly in bf16 on a CPU."""
+    """With `mixed`, it computes in fp16 on a GPU, and partly in bf16 on a CPU.
+
+    An image that overflows fp16 is computed again in fp32. A check sets `keeps_nan`, as that would hide a fault.
+    """
 
     def __init__(
         self,
@@ -46,6 +49,7 @@ class VAE:
         mixed: bool,
         tuning: Tuning = Tuning(),
         batch: int | None = None,
+        keeps_nan: bool = False,
     ) -> None:
         from diffusers import AutoencoderKL  # takes seconds, so only a stage with work to do pays for it
 
@@ -53,7 +57,7 @@ class VAE:
         reduction = 2 ** (len(network.config.block_out_channels) - 1)
         if (network.config.latent_channels, reduction) != (LATENT_CHANNELS, PIXELS_PER_LATENT):
             raise WeightsError(f"{name} is not a Stable Diffusion VAE: those give 4 channels at 1/8 of the size.")
-        self.name, self.scale, self.device, self.batch = name, scale, device, batch
+        self.name, self.scale, self.device, self.batch, self.keeps_nan = name, scale, device, batch, keeps_nan
         self.dtype = torch.float16 if mixed and device.type == "cuda" else torch.float32
         self.encoder = nn.Sequential(network.encoder, network.quant_conv)
         self.decoder = nn.Sequential(network.post_quant_conv, network.decoder)
@@ -101,7 +105,7 @@ class VAE:
                 torch.cuda.set_device(self.device)  # a new thread starts on GPU 0, and would make a context there
                 copied.synchronize()
             values = output.float()
-            if (broken := ~values.isfinite().flatten(1).all(dim=1)).any():
+            if (broken := ~values.isfinite().flatten(1).all(dim=1)).any() and not self.keeps_nan:
                 if self.dtype == torch.float32:
                     raise WeightsError(
                         f"The {half} of {self.name} gave values that are not finite. Check the weights used."

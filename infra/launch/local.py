@@ -13,6 +13,8 @@ from infra.launch.placement import Placement
 from infra.launch.processes import run_ranks
 from infra.launch.rank import Rank
 
+IN_THIS_PROCESS = {"cpu"}
+"""Where a lone rank needs no process of its own. A fault on a GPU would leave this one unable to step down."""
 _CPU_JOBS_AT_ONCE = 2
 
 
@@ -40,7 +42,7 @@ class Local(Launcher):
         return self._start(work, count, saves=False)
 
     def _start(self, work: Work, count: int, saves: bool) -> list:
-        if self.slots is None and count == 1:
+        if self.slots is None and count == 1 and self.machines.hardware.kind in IN_THIS_PROCESS:
             return [work(Rank())]
         slots, sharers = self.slots or range(count), max(count, self.capacity)
         return run_ranks(work, [Rank(i, count, i, sharers, gpu=slots[i]) for i in range(count)], saves=saves)

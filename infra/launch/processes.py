@@ -15,8 +15,6 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from infra.errors import Fault, RankLost, Stopped
 from infra.launch import stop
 from infra.launch.rank import Rank
@@ -80,6 +78,8 @@ def _child(rank: Rank, work: Path, report: Connection) -> None:
     try:
         stop.listen()
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which passes it on
+        import torch
+
         torch.set_num_threads(min(rank.cores, torch.get_num_threads()))
         result = pickle.loads(work.read_bytes())(rank)
         stop.request()  # so that a late signal raises nothing

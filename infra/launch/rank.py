@@ -1,4 +1,7 @@
-"""A process's place among its peers. The launcher sets every field; nothing is guessed from host names."""
+"""A process's place among its peers. The launcher sets every field; nothing is guessed from host names.
+
+PyTorch is imported where it is used, as a process that only starts ranks would wait seconds for it.
+"""
 
 import atexit
 from collections.abc import Callable, Iterator, Sequence
@@ -7,12 +10,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-import torch.distributed as dist
-
-from infra.devices import cpu_cores, gpu_count
 from infra.telemetry.terminal import progress
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,11 @@ class Rank:
         return self.index == 0
 
     @cached_property
-    def device(self) -> torch.device:
+    def device(self) -> "torch.device":
+        import torch
+
+        from infra.devices import gpu_count
+
         gpus = gpu_count()
         if not gpus:
             return torch.device("cpu")
@@ -43,6 +50,8 @@ class Rank:
 
     @property
     def cores(self) -> int:
+        from infra.devices import cpu_cores
+
         return max(1, cpu_cores() // self.local_count)
 
     def share[Piece](self, pieces: Sequence[Piece]) -> Sequence[Piece]:
@@ -56,6 +65,8 @@ class Rank:
 
     def seed(self, seed: int) -> None:
         """Seed this device's generator alone. `torch.manual_seed` visits every backend, too slowly for each step."""
+        import torch
+
         device = self.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(seed)
@@ -63,6 +74,8 @@ class Rank:
     @contextmanager
     def gang(self) -> Iterator[None]:
         """Join the other ranks, for collectives."""
+        import torch.distributed as dist
+
         if not dist.is_initialized():  # DeepSpeed keeps the first group that it sees, so a process only ever has one
             gpu = self.device if self.device.type == "cuda" else None
             dist.init_process_group(
@@ -77,7 +90,9 @@ class Rank:
         yield
         dist.barrier()
 
-    def _store(self) -> dist.Store:
+    def _store(self) -> "torch.distributed.Store":
+        import torch.distributed as dist
+
         if isinstance(self.rendezvous, tuple):
             return dist.TCPStore(*self.rendezvous, timeout=self.timeout)
         return dist.FileStore(str(self.rendezvous), self.count) if self.rendezvous else dist.HashStore()

@@ -13,10 +13,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from infra.compiled import allow_many_shapes
-from infra.errors import Fault, RankLost, TuningFailed, explain, is_expected
+from infra.errors import Fault, RankLost, TuningFailed
 from infra.launch import stop
 from infra.launch.jobs import Machines
 from infra.launch.launcher import Launcher
@@ -25,12 +23,12 @@ from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
 from pipeline.choices import TunedPath
 from pipeline.folders import stored_settings
+from pipeline.self_check.blame import blaming_the_compiler
 from pipeline.self_check.verdict import Verdict, verdict_file
 from pipeline.settings.tuned import Tuned
 from pipeline.shards.pieces import Guard, Pieces
 
 _LEAST_GAIN = 1.01
-_COMPILERS = ("torch._dynamo", "torch._inductor", "triton")
 
 
 class Trial(ABC):
@@ -46,7 +44,7 @@ class Trial(ABC):
 
     @abstractmethod
     def seconds(self, paths: Sequence[TunedPath], rank: Rank) -> list[float]:
-        """Each path's time. One that differs from plain PyTorch raises TuningFailed."""
+        """Each path's time. Each runs under `trying`, and raises TuningFailed if it differs from plain PyTorch."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,8 @@ class SelfCheck:
 
     @cached_property
     def _file(self) -> Path:
-        return verdict_file((self.trial.work, self.wanted, self.settings.kernels, self.machines))
+        gpus = self.machines.ranks, self.machines.hardware.name
+        return verdict_file((self.trial.work, self.wanted, self.settings.kernels, gpus))
 
     def _stored(self) -> Verdict | None:
         verdict = Verdict.read(self._file) if self._is_on else None
@@ -105,6 +104,8 @@ class SelfCheck:
         """The highest path that passes, from this one down."""
         if not self._is_on:
             return verdict
+        with suppress(OSError):
+            self._file.unlink()  # its path may have just failed
         start = time.monotonic()
         while True:
             say(f"Checking {verdict.path} against plain PyTorch.")
@@ -114,7 +115,8 @@ class SelfCheck:
             except TuningFailed as failure:
                 verdict = self._step_down(verdict, failure)
         say(f"Passed, after {time.monotonic() - start:.0f} s. Computing with {verdict.path}.")
-        verdict.write(self._file)
+        if verdict.is_lasting:
+            verdict.write(self._file)
         return verdict
 
     def _try(self, launcher: Launcher, path: TunedPath) -> TunedPath:
@@ -145,7 +147,10 @@ class SelfCheck:
         if not any(verdict.path):
             with suppress(OSError):
                 self._file.unlink()  # the tuned path was not the cause, so it gets another chance
-            raise Fault(f"Even without kernels, graphs and compiling, {failure}") from failure
+            raise Fault(
+                f"Even without kernels, graphs and compiling, {first_line}. "
+                "Have the GPU checked. If it is sound, --no-self-check skips this comparison."
+            ) from failure
         reason, lower = f"With {verdict.path}, {first_line}.", verdict.path.lower()
         say(f"Warning: {reason} All ranks step down to {lower}.")
         return Verdict(
@@ -157,30 +162,4 @@ class SelfCheck:
 
 def _on_rank(trial: Trial, paths: Sequence[TunedPath], rank: Rank) -> list[float]:
     allow_many_shapes()
-    try:
-        return trial.seconds(paths, rank)
-    except Exception as error:
-        # With no tuning left to blame, an error is the machine's, and the launcher knows what to do about those.
-        if any(paths[0]) and not _is_beside_the_point(error):
-            raise _failure(error, rank) from error
-        raise
-
-
-def _is_beside_the_point(error: Exception) -> bool:
-    """The storage or the network failed, or the request is wrong."""
-    is_of_a_collective = isinstance(error, dist.DistError) or "/gloo/" in str(error)
-    return is_of_a_collective or (is_expected(error) and not isinstance(error, TuningFailed | OSError))
-
-
-def blaming_the_compiler(work: Callable[..., None], *arguments: Any) -> None:
-    """For the work itself, whose last argument is the rank. It meets shapes that the trial did not."""
-    try:
-        work(*arguments)
-    except Exception as error:
-        if isinstance(error, TuningFailed) or type(error).__module__.startswith(_COMPILERS):
-            raise _failure(error, arguments[-1]) from error
-        raise
-
-
-def _failure(error: Exception, rank: Rank) -> TuningFailed:
-    return TuningFailed(f"on rank {rank.index}, {explain(error)}")
+    return trial.seconds(paths, rank)

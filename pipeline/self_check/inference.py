@@ -18,6 +18,7 @@ from dit.randomness import RowRandom
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from pipeline.choices import DTYPES, TunedPath
+from pipeline.self_check.blame import trying
 from pipeline.self_check.comparison import Reference, fastest
 from pipeline.self_check.guard import Trial
 from pipeline.self_check.models import trial_config, trial_model
@@ -67,9 +68,10 @@ class InferenceTrial(Trial):
             rounded = _outputs(probe.network(TunedPath().tuning(self.precision), self.precision, device), calls)
             reference = Reference(exact, rounded)
             for number, path in enumerate(paths):
-                network = probe.network(path.tuning(self.precision), self.precision, device)
-                reference.check(_outputs(network, calls), "{}")
-                totals[number] += probe.weight * fastest(partial(network, *calls[0]), device, repeats=3)
+                with trying(path, rank):
+                    network = probe.network(path.tuning(self.precision), self.precision, device)
+                    reference.check(_outputs(network, calls), "{}")
+                    totals[number] += probe.weight * fastest(partial(network, *calls[0]), device, repeats=3)
         return totals
 
 
@@ -87,7 +89,9 @@ class _OfTheVAE(Probe):
     def _vae(self, tuning: Tuning, precision: Precision, device: torch.device, batch: int | None = None) -> VAE:
         is_reference = not (tuning.compile or tuning.kernels)  # uncompiled, a whole batch may not fit
         batch = max(1, self.rows // 8) if is_reference else batch
-        return VAE(self.vae, 1.0, device, mixed=precision != "fp32", tuning=tuning, batch=batch)
+        return VAE(
+            self.vae, 1.0, device, mixed=precision != "fp32", tuning=tuning, batch=batch, keeps_nan=not is_reference
+        )
 
 
 class Encoder(_OfTheVAE):

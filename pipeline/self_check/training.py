@@ -17,6 +17,7 @@ from infra.engine.zero import Engine, Execution
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from pipeline.choices import TunedPath
+from pipeline.self_check.blame import trying
 from pipeline.self_check.comparison import Reference, fastest
 from pipeline.self_check.guard import Trial
 from pipeline.self_check.models import trial_config, trial_model
@@ -50,11 +51,15 @@ class TrainingTrial(Trial):
         steps = [batch.split(self.execution.micro_batch)[:_MOST_MICRO_BATCHES] for batch in course.batches(_STEPS)]
         with rank.gang():
             references = [self._reference(model, course, step, rank) for step in steps]
-            return [self._try(path, model, course, steps, references, rank) for path in paths]
+            seconds = []
+            for path in paths:
+                with trying(path, rank):
+                    seconds.append(self._try(path, model, course, steps, references, rank))
+            return seconds
 
     def _reference(self, model: Transformer, course: Course, step: list[Any], rank: Rank) -> Reference | None:
-        # In float32 the activations take twice the room.
-        rows = fitting_micro_batch(self.execution.micro_batch, 2, self.execution.micro_batch)
+        # In float32 the activations take twice the room, and uncompiled there are more of them.
+        rows = fitting_micro_batch(self.execution.micro_batch, 4, self.execution.micro_batch)
         parts = [part for micro_batch in step for part in micro_batch.split(rows)]
         precisions = ((torch.float32, Tuning()), (self.execution.dtype, TunedPath().tuning(self.settings.precision)))
         exact, rounded = (

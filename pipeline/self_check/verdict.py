@@ -2,6 +2,7 @@
 
 import hashlib
 from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,7 +10,8 @@ import torch
 from pydantic import BaseModel
 
 import dit
-import infra.engine
+import infra
+import pipeline
 from infra.compiled import store
 from pipeline.choices import TunedPath
 from pipeline.settings.site import compiled_folder
@@ -31,15 +33,23 @@ class Verdict(BaseModel, frozen=True):
         store(file, self.model_dump_json(indent=2).encode())
 
     @property
+    def is_lasting(self) -> bool:
+        """A full disk, or a GPU that another process had filled, says nothing about the next start."""
+        return not any(cause in reason for reason in self.stepped_down for cause in ("[Errno", "out of memory"))
+
+    @property
     def recorded(self) -> dict[str, Any]:
         """For the settings of the folder that is made by this path."""
         return {"compile": self.path.compile, "kernels": self.path.kernels, "stepped_down": list(self.stepped_down)}
 
 
 def verdict_file(work: object) -> Path:
-    """A verdict holds for one piece of work under one PyTorch, and only while our code is unchanged."""
+    """A verdict holds for one piece of work while the libraries and our code are unchanged."""
     digest = hashlib.sha256(repr((work, torch.__version__)).encode(errors="surrogateescape"))
-    for package in (dit, infra.engine):
+    for library in ("triton", "deepspeed"):
+        with suppress(PackageNotFoundError):
+            digest.update(version(library).encode())
+    for package in (dit, infra, pipeline):
         for file in sorted(Path(package.__path__[0]).rglob("*.py")):
             digest.update(file.read_bytes())
     return compiled_folder() / f"{digest.hexdigest()[:16]}.json"

@@ -19,7 +19,8 @@ from pipeline.costs import Config, checkpoint_bytes, snapshot_bytes
 from pipeline.folders import Output, run_output, stored_settings
 from pipeline.manifests import MANIFEST, FileRecord, Manifest, verify
 from pipeline.results.state import attempt
-from pipeline.self_check.guard import SelfCheck, blaming_the_compiler
+from pipeline.self_check.blame import blaming_the_compiler
+from pipeline.self_check.guard import SelfCheck
 from pipeline.self_check.training import TrainingTrial
 from pipeline.self_check.verdict import Verdict
 from pipeline.settings.recipe import Recipe

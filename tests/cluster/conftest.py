@@ -16,7 +16,7 @@ from tests.support import Dit, command_line
 SLOWED = """
 def _record(self, step, numbers, record=Monitor.record):
     import os
-    time.sleep(0.25 if os.path.exists({flag!r}) else 0)
+    time.sleep(0.5 if os.path.exists({flag!r}) else 0)
     record(self, step, numbers)
 
 Monitor.record = _record
@@ -78,9 +78,9 @@ def _own_jobs(tmp_path):
 
 @pytest.fixture(scope="session")
 def on_two_ranks(tmp_path_factory, recipe, latents):
-    """An undisturbed run of 600 steps."""
+    """An undisturbed run of 300 steps."""
     folder = tmp_path_factory.mktemp("two-ranks")
-    Dit().ok("train", recipe, data=latents, out=folder, steps=600, checkpoint_every=600, ranks_per_node=2)
+    Dit().ok("train", recipe, data=latents, out=folder, steps=300, checkpoint_every=300, ranks_per_node=2)
     return folder
 
 

@@ -70,7 +70,7 @@ def test_the_doctor_and_odd_paths_under_ray(site, command, source, tiny_vae, lat
 
 
 def test_a_lost_worker_and_a_stopped_job_both_resume_exactly(command, recipe, latents, checkout, on_two_ranks):
-    flags = {"data": latents, "out": Path("run").absolute(), "steps": 600, "checkpoint_every": 600, "ranks_per_node": 2}
+    flags = {"data": latents, "out": Path("run").absolute(), "steps": 300, "checkpoint_every": 300, "ranks_per_node": 2}
     job = uuid.uuid4().hex
     words = command_line("dit", "train", recipe, **flags)
     ray_job("submit", "--no-wait", "--submission-id", job, *with_my_environment(), "--", *words).check_returncode()

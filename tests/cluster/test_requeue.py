@@ -31,7 +31,7 @@ def _check(self, step, check=Monitor.check):
 
 Monitor.check = _check
 """
-LONG = {"steps": 600, "checkpoint_every": 600}
+LONG = {"steps": 300, "checkpoint_every": 300}
 
 
 def test_the_first_two_commands_survive_five_requeues_and_a_pull(site, source, tiny_vae, checkout, on_two_ranks):
@@ -68,7 +68,7 @@ def test_the_first_two_commands_survive_five_requeues_and_a_pull(site, source, t
     assert_undisturbed(run, on_two_ranks)
     log = Path(f"slurm-{job}.out").read_text()
     assert ("of the time limit is left" in log, log.count("on request"), log.count("after a fault")) == (True, 4, 1)
-    assert {"zero": 2, "steps": 600}.items() <= read_json(run / "manifest.json")["settings"]["train"].items()
+    assert {"zero": 2, "steps": 300}.items() <= read_json(run / "manifest.json")["settings"]["train"].items()
     assert not list(Path().glob("*.frozen"))
 
 
@@ -92,7 +92,7 @@ def test_a_hung_rank_and_slurms_own_timeout_requeue_a_submitted_job(
 
 
 def test_every_kind_of_preemption_saves_and_requeues(site, command, dit, recipe, latents, trained, checkout):
-    kinds, flags = ("requeued", "evicted", "warned"), {"data": latents, "steps": 600, "checkpoint_every": 600}
+    kinds, flags = ("requeued", "evicted", "warned"), {"data": latents, "steps": 300, "checkpoint_every": 300}
     waiting = {}
     for kind in kinds:
         site(launcher="slurm", slurm={"partition": kind}, cpus_per_rank=2)
@@ -112,7 +112,7 @@ def test_every_kind_of_preemption_saves_and_requeues(site, command, dit, recipe,
     for kind in kinds:
         assert waiting[kind].wait() == 0
         assert read_json(f"{kind}/state.json")["restarts"] >= 1
-        assert_same_state(kind, "undisturbed", 600)
+        assert_same_state(kind, "undisturbed", 300)
     # The cluster sends the job's own signal when the grace time starts, and TERM only at its end.
     assert "DUE TO PREEMPTION" not in waiting["warned"].log.read_text()
     assert sweep.wait() == 0  # so the score outlived the eviction of the array before it

@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
@@ -90,3 +92,8 @@ def test_the_group_is_bound_to_the_ranks_own_gpu(monkeypatch):
     monkeypatch.setattr("atexit.register", lambda _: None)
     with Rank(local_index=2, gpu=4).gang():  # Ray sorts "10" and "11" before "2"
         assert given["device_id"] == torch.device("cuda", 4)
+
+
+def test_the_task_that_starts_a_nodes_ranks_does_not_wait_for_pytorch():
+    program = "import sys, infra.launch.slurm.step; assert 'torch' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

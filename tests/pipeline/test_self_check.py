@@ -14,7 +14,7 @@ import torch.distributed as dist
 from dit.kernels.gpu import activation, group_norm, vocabulary
 from dit.models import vae
 from infra.devices import Hardware
-from infra.errors import Fault, TuningFailed
+from infra.errors import Fault, TuningFailed, likeliest_cause
 from pipeline.self_check import training
 from pipeline.self_check.comparison import Reference
 from tests import imitation
@@ -189,10 +189,11 @@ def broken_card(patch):
     patch.setattr(training, "_plain_gradients", fail if Path("storage").exists() else fail_as_cuda_does)
 
 
-def test_a_fault_that_no_path_escapes_is_raised_and_leaves_no_verdict(train, plant):
+def test_a_fault_that_no_path_escapes_is_raised_and_leaves_no_verdict(train, plant, capfd):
     plant(broken_card)
     with pytest.raises(RuntimeError, match="ECC"):
         train("run")
+    assert "step down" not in capfd.readouterr().err
     Path("storage").touch()
     assert "step down" not in train("run", status=1)
     assert not verdicts()
@@ -216,6 +217,7 @@ def test_a_failure_in_mid_run_steps_down_and_goes_on_from_the_last_checkpoint(di
     assert log.index("step down to compiling") < log.index("Resuming from step 5")
     assert_same_state("run", "right", 8)
     assert losses("run") == losses("right")
+    assert not verdicts()  # the memory may be free at the next start
 
 
 def test_a_node_without_a_compiler_trains_without_compiling(train, monkeypatch):
@@ -238,6 +240,17 @@ def test_encoding_does_without_a_wrong_kernel(dit, plant, source, tiny_vae):
     assert "call's latent is" in dit.ok("encode", source, "out", **flags).err
     assert path_of("out")[0] == ["compile"]
     assert read_json("out/manifest.json")["files"] == read_json("right/manifest.json")["files"]
+
+
+def group_norm_gives_nan(patch):
+    right = group_norm.added_norm
+    patch.setattr(group_norm, "added_norm", lambda *given: right(*given) * torch.nan)
+
+
+def test_a_kernel_that_gives_nan_is_not_taken_for_bad_weights(dit, plant, source, tiny_vae):
+    plant(group_norm_gives_nan)
+    assert "step down" in dit.ok("encode", source, "out", size=16, vae=tiny_vae, precision="fp32", batch=2).err
+    assert path_of("out")[0] == ["compile"]
 
 
 def decoder_reuses_its_output(patch):
@@ -308,3 +321,8 @@ def test_rounding_passes_and_nan_or_a_small_wrong_tensor_does_not():
             reference.check(exact | {name: wrong}, "{}")
     with pytest.raises(Fault, match="plain PyTorch itself"):
         Reference(exact, {name: -x for name, x in exact.items()})
+
+
+def test_a_lost_peer_is_the_last_cause_to_be_believed():
+    peer, own, wrong = dist.DistBackendError("NCCL: remote process exited"), ValueError("a bug"), TuningFailed("wrong")
+    assert (likeliest_cause([peer, own]), likeliest_cause([peer, own, wrong])) == (own, wrong)

@@ -8,24 +8,27 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from infra.devices import Hardware
-from infra.errors import Fault, RankLost, Stopped, TuningFailed, exit_status, likeliest_cause
+from infra.errors import RankLost, Stopped, likeliest_cause
 from infra.launch import stop
 from infra.launch.jobs import Job, Machines
 from infra.launch.launcher import Launcher, Watch, Work
 from infra.launch.local import count_ranks
 from infra.launch.placement import Placement
-from infra.launch.processes import portable, run_ranks
+from infra.launch.processes import run_ranks
 from infra.launch.rank import Rank
 from infra.launch.slurm import this_job
+from infra.launch.slurm.step import Step
 from infra.storage.files import write_bytes
 from infra.telemetry.terminal import say
 
+_NODE = f"{__package__}.node"
 _NVIDIA = "0x10de"
 _LISTING_SECONDS = 3  # a shared file system may show another node's new file late
 
@@ -51,11 +54,14 @@ def _check_gpus() -> None:
     usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
     vendors = (file.read_text().strip() for file in Path("/sys/bus/pci/devices").glob("*/vendor"))
     if usable < _gpus_granted() and _NVIDIA in vendors:
-        raise _bad_node(f"Slurm has granted {_gpus_granted()} GPUs, but PyTorch can use {usable}. Check the driver.")
+        raise this_job.bad_node(
+            f"Slurm has granted {_gpus_granted()} GPUs, but PyTorch can use {usable}. Check the driver."
+        )
 
 
-def _bad_node(message: str) -> Fault:
-    return this_job.BadNode(message, os.environ["SLURMD_NODENAME"])
+def _on_sound_gpus(work: Work, rank: Rank) -> object:
+    _check_gpus()
+    return work(rank)
 
 
 @dataclass(frozen=True)
@@ -66,17 +72,18 @@ class Allocation(Launcher):
     def _start_gang(self, work: Work, count: int) -> list:
         """Through srun even on one node, because the warning of a preemption is sent only to steps."""
         if count == self.ranks_per_node:
-            return self._srun(_Step(work, count, self.ranks_per_node, True, None))
+            return self._srun(work, count, saves=True)
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # it listens on every address
-        return self._srun(_Step(work, count, self.ranks_per_node, True, store.port))
+        return self._srun(work, count, saves=True, port=store.port)
 
     def _start_apart(self, work: Work, count: int) -> list:
         if count <= self.ranks_per_node:
             return run_ranks(work, [Rank(i, count, i, count) for i in range(count)], saves=False)
-        return self._srun(_Step(work, count, self.ranks_per_node, False, None))
+        return self._srun(work, count, saves=False)
 
-    def _srun(self, step: "_Step") -> list:
-        nodes = -(-step.count // step.ranks_per_node)
+    def _srun(self, work: Work, count: int, *, saves: bool, port: int | None = None) -> list:
+        step = Step(pickle.dumps(partial(_on_sound_gpus, work)), count, self.ranks_per_node, saves, port)
+        nodes = -(-count // self.ranks_per_node)
         with tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as scratch, stop.deferred():
             write_bytes(file := Path(scratch, "step.pickle"), pickle.dumps(step))
             command = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpu-bind=none"]
@@ -104,32 +111,3 @@ def _cause(folder: Path, nodes: int, status: int) -> BaseException:
     if len(failures) == nodes or stop.is_requested():
         return Stopped()
     return RankLost(f"A node's ranks were killed, perhaps for lack of memory (srun's status is {status}).")
-
-
-@dataclass(frozen=True)
-class _Step:
-    work: Work
-    count: int
-    ranks_per_node: int
-    saves: bool
-    port: int | None
-
-    def run_on_this_node(self, folder: Path) -> int:
-        node = int(os.environ["SLURM_PROCID"])
-        indices = range(self.count)[node * self.ranks_per_node :][: self.ranks_per_node]
-        rendezvous = (os.environ["SLURM_LAUNCH_NODE_IPADDR"], self.port) if self.port else None
-        try:
-            stop.check()
-            _check_gpus()
-            ranks = [Rank(index, self.count, local, len(indices), rendezvous) for local, index in enumerate(indices)]
-            write_bytes(folder / f"results-{node}", pickle.dumps(run_ranks(self.work, ranks, saves=self.saves)))
-        except BaseException as error:
-            is_gpus = "CUDA error" in str(error) and "out of memory" not in str(error)
-            is_nodes = is_gpus and not isinstance(error, TuningFailed)
-            failure = _bad_node(str(error).strip()) if is_nodes else portable(error)
-            write_bytes(folder / f"failure-{node}", pickle.dumps(failure))
-            return exit_status(error)
-        return 0
-
-
-_NODE = f"{__package__}.node"

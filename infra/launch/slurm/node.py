@@ -1,4 +1,4 @@
-"""What srun starts on each node. Its signal handlers are in place before the pickle imports torch."""
+"""What srun starts on each node. Its signal handlers are in place before anything else is imported."""
 
 import pickle
 import sys

@@ -18,6 +18,10 @@ class BadNode(Fault):
         return f"On {self.args[1]}: {self.args[0]}"
 
 
+def bad_node(message: str) -> BadNode:
+    return BadNode(message, os.environ["SLURMD_NODENAME"])
+
+
 def is_batch_step() -> bool:
     """True in a batch script. An salloc shell is not on the nodes, and `srun --pty` is a step of its own."""
     return "SLURMD_NODENAME" in os.environ and os.environ.get("SLURM_STEP_ID") in _BATCH_STEP_IDS
