@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dit.errors import WeightsError
 from dit.kernels.float32 import exact_float32
 from dit.kernels.tuning import Tuning
+from dit.kernels.winograd import use_winograd
 from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT
 from dit.models.vae_blocks import fuse_norms, mix_precision
 from dit.weights.hub import pretrained_folder
@@ -67,6 +68,8 @@ class VAE:
                 mix_precision(half)
             elif tuning.kernels:
                 fuse_norms(half)
+            elif device.type == "cpu":
+                use_winograd(half)
             if tuning.compile and device.type == "cuda":  # a CPU's compiled group norm is slower than the plain one
                 half.compile(dynamic=False)
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None

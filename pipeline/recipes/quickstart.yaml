@@ -17,11 +17,11 @@ model:
   rms_norm: true
 
 train:
-  steps: 1300
+  steps: 1000
   global_batch: 256
   learning_rate: 4e-3
   warmup_steps: 50
-  decay_steps: 1300
+  decay_steps: 1000
   final_learning_rate: 2e-5
   betas: [0.9, 0.95]
   ema_decay: 0.98 # at the paper's 0.9999 the average would still be mostly initial weights
