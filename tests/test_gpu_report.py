@@ -76,5 +76,5 @@ def test_a_rehearsal_needs_no_download_and_reports_every_part_past_a_failure(mon
         main(("tests", "sample-text", "train"), keyword="test_random_draws or test_activation")
     page = Path("gpu-report.md").read_text()
     assert ("2 passed, 0 failed, 1 skipped" in page, "the planted failure" in page) == (True, True)
-    assert re.search(r"\| Training S/8.*\| [\d.]+x \|", page)
+    assert re.search(r"\| Training S/4.*\| [\d.]+x \|", page)
     assert len(re.findall(r"^\| `.*% \|$", page, re.MULTILINE)) == 2 * 10

@@ -19,7 +19,7 @@ from infra.telemetry.terminal import say
 
 GIGABYTES = {"tests": 12, "train": 48, "sample": 8, "encode": 12, "decode": 18, "train-text": 32, "sample-text": 13}
 """The parts, with estimates of the GPU memory that each takes: a row's two sides are there together."""
-_REHEARSAL = Case("S/8", batch=2, size=32, steps=3, count=8, text_shape=(2, 64, 16), text_batch=4, vocabulary=2048)
+_REHEARSAL = Case("S/4", batch=2, size=32, steps=3, count=8, text_shape=(2, 64, 16), text_batch=4, vocabulary=2048)
 _SECONDS_TO_START_AND_WRITE = 20
 _PATIENCE = 0.45
 """The share of the time for which one part may keep the others of its wave waiting."""
