@@ -17,6 +17,7 @@ from infra.engine.zero import PARTS, State
 from infra.launch.rank import Rank
 from infra.storage import lease
 from pipeline.costs import checkpoint_bytes
+from pipeline.manifests import Stored
 from pipeline.training import checkpoints
 
 
@@ -54,7 +55,9 @@ def _rates(case: Case, folder: Path, is_ours: bool) -> tuple[float, float]:
 
     def save() -> None:
         if is_ours:
-            return checkpoints.save(folder, 1, State(parts, 1), description, {}, held, snapshot=False)
+            return checkpoints.save(
+                folder, 1, State(parts, 1), description, Stored(kind="run", settings={}), held, snapshot=False
+            )
         with (folder / "state.pt").open("wb") as file:
             torch.save(parts, file)
             os.fsync(file.fileno())

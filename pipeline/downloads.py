@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from dit.models.vae import vae_folder
-from pipeline.sampling.images import fetch_decoder
+from pipeline.sampling.decoders import fetch_decoder
 from pipeline.sampling.text import fetch_tokenizer
 from pipeline.scoring.networks import Network
 from pipeline.settings.recipe import Recipe

@@ -1,21 +1,25 @@
-"""A stage's output folder: one writer at a time, and never results of two different settings."""
+"""A stage's output folder: one writer at a time, and never results of two different settings or inputs."""
 
-import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, get_args
 
-from dit.models.config import BLOCK_SWITCHES
 from dit.weights.native import checkpoints
 from infra.errors import Fault, UserError
 from infra.storage import lease
-from infra.storage.files import PARTIAL, Location, free_bytes, remove_partials
+from infra.storage.files import PARTIAL, Location, free_bytes, read_json, remove_partials
+from infra.telemetry.terminal import say
+from pipeline.identity import format_1
+from pipeline.identity.code import Code, changes_since, current_code
+from pipeline.identity.differences import differences, flatten
 from pipeline.manifests import MANIFEST, Kind, Stored
 from pipeline.settings.base import merge
 
 SETTINGS = "settings.json"
 RECEIPTS = "pieces"
+LEDGER = "saved.json"
+SWEEP = "sweep.json"
 RUN = "run"
 """What `dit run` and sweeps call a run's folder. Its samples are beside it."""
 SAMPLES = "samples"
@@ -44,25 +48,24 @@ _RUN_MAY_CHANGE = (
     "train.validate_every",
     "train.validation_batches",
 )
-_BEFORE_THEY_WERE_SETTINGS = {
-    "model.objective": "ddpm",
-    **{f"model.{switch}": False for switch in BLOCK_SWITCHES},
-    "train.times": "uniform",
-    "train.direction_loss": False,
-    "train.routing_share": 0.0,
-    "initial_weights": None,
-    "guidance_interval": [0.0, 1.0],
-}
-"""What folders that do not name these were made with."""
-_RESULTS = (MANIFEST, f"{RECEIPTS}/[0-9]*.json", f"checkpoints/*/{MANIFEST}")
+_RESULTS = (MANIFEST, LEDGER, "*.tar", "*.npz", "preview.*", "scores/*.json", "checkpoints/*/*.safetensors", "vae/*")
 
 
 def run_name(folder: Location) -> str:
     return folder.parent.name if folder.name == RUN else folder.name
 
 
+def is_our_folder(folder: Location, *kinds: Kind) -> bool:
+    """Other programs call their files settings.json too."""
+    try:
+        stored = read_json(folder / SETTINGS, {})
+        return "format_version" in stored and stored["kind"] in (kinds or get_args(Kind))
+    except (ValueError, LookupError, TypeError, NotADirectoryError):
+        return False
+
+
 def stored_settings(folder: Location, *kinds: Kind) -> dict[str, Any] | None:
-    """The settings that the folder's results were made with. An attempt that left no result binds nobody."""
+    """What the folder's results were made with. None if it has no results, as after a first attempt that failed."""
     if not (folder / SETTINGS).is_file():
         return None
     settings = Stored.from_file(folder / SETTINGS, *kinds).settings
@@ -76,6 +79,8 @@ class Output:
     settings: dict[str, Any]
     may_change: Collection[str] = ()
     """Dotted names of the settings that do not alter the result."""
+    step: int = 0
+    """That a run goes on from."""
 
     def with_settings(self, changes: dict[str, Any]) -> Self:
         return replace(self, settings=merge(self.settings, changes))
@@ -88,10 +93,10 @@ class Output:
             names = [entry.name for entry in self.folder.iterdir()]
             if any(map(_is_content, names)) and SETTINGS not in names:  # another task may have just written it
                 raise UserError(f"{self.folder} already holds other files. Choose a new or empty folder.")
-        if differing := self._differences(stored_settings(self.folder, self.kind) or {}):
+        if differing := self.differences(stored_settings(self.folder, self.kind) or {}):
             raise UserError(
-                f"{self.folder} was made with other settings: {'; '.join(differing)}. "
-                "Use the same settings, or another folder."
+                f"{self.folder} was made with other settings or inputs: {'; '.join(differing)}. "
+                "Use the same ones, or another folder."
             )
 
     def check_space(self, needed: float, purpose: str) -> None:
@@ -107,6 +112,8 @@ class Output:
         with lease.hold(self.folder) as held:
             self.check()  # another job may have finished here while this one waited
             remove_partials(self.folder, spare=lambda name: name.startswith(f"{SAMPLES}/"))
+            if changes := self.code_changes():
+                say(f"Warning: {self.folder} already holds work.{changes} The folder records both versions.")
             self.record()
             yield held
 
@@ -119,29 +126,43 @@ class Output:
 
     def is_recorded(self) -> bool:
         file = self.folder / SETTINGS
-        return file.is_file() and not self._differences(Stored.from_file(file, self.kind).settings)
+        return file.is_file() and not self.differences(Stored.from_file(file, self.kind).settings)
 
     def record(self) -> None:
-        Stored(kind=self.kind, settings=self.settings).to_file(self.folder / SETTINGS)
+        self.stored().to_file(self.folder / SETTINGS)
 
-    def _differences(self, stored: dict[str, Any]) -> list[str]:
-        before = _BEFORE_THEY_WERE_SETTINGS | flatten(stored) if stored else {}
+    def stored(self) -> Stored:
+        """What its settings and its manifest are to say."""
+        history = self._code_so_far()
+        if not history or changes_since(history):
+            history += (current_code().model_copy(update={"from_step": self.step}),)
+        return Stored(kind=self.kind, settings=self.settings, code=history)
+
+    def code_changes(self) -> str:
+        return changes_since(self._code_so_far())
+
+    def differences(self, stored: dict[str, Any]) -> list[str]:
+        before = format_1.comparable(flatten(stored)) if stored else {}
         return differences(before, flatten(self.settings), self.may_change)
 
-
-def differences(there: dict[str, Any], here: dict[str, Any], may_differ: Collection[str]) -> list[str]:
-    return [
-        f"{name} is {json.dumps(there[name])} there and {json.dumps(value)} here"
-        for name, value in here.items()
-        if name in there and there[name] != value and name not in may_differ
-    ]
+    def _code_so_far(self) -> tuple[Code, ...]:
+        has_results = stored_settings(self.folder, self.kind) is not None
+        return Stored.from_file(self.folder / SETTINGS, self.kind).code if has_results else ()
 
 
-def run_output(run: Location, settings: dict[str, Any]) -> Output:
+def run_output(run: Location, settings: dict[str, Any], idle: Collection[str] = ()) -> Output:
     """The end of routing may move, as long as neither it nor the old one lies in the run's past."""
     step, stored = max(checkpoints(run), default=0), stored_settings(run, "run") or settings
     is_ahead = all((each["train"].get("routing_until") or step) >= step for each in (stored, settings))
-    return Output(run, "run", settings, _RUN_MAY_CHANGE + ("train.routing_until",) * is_ahead)
+    may_change = (*_RUN_MAY_CHANGE, *idle, *["train.routing_until"] * is_ahead)
+    return Output(run, "run", settings | (format_1.MARK if format_1.began_in_it(stored) else {}), may_change, step)
+
+
+def check_outside(out: Location, source: Location) -> None:
+    """What is written there, from previews to logs, would be taken for more of the source."""
+    inside = f"{out.resolve()}/".startswith(f"{source.resolve()}/")
+    if inside and not any(map(is_our_folder, (out, out / RUN))) and not (out / SWEEP).is_file():
+        raise UserError(f"{out} is inside {source}, which is read as data. Choose an output folder outside it.")
 
 
 @dataclass(frozen=True)
@@ -155,10 +176,3 @@ class Share:
 
 def _is_content(name: str) -> bool:
     return not name.startswith((lease.PREFIX, PARTIAL)) and name not in (".DS_Store", "lost+found")
-
-
-def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
-    return flat

@@ -1,18 +1,20 @@
 """`manifest.json`: what a folder holds. It is written last, so a folder that has one is complete."""
 
-import hashlib
 import json
 from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
+from dit.weights.native import FORMAT_VERSION
 from infra.background import ahead
 from infra.errors import UserError
-from infra.storage.files import Location, sha256_of, write_json
+from infra.storage.files import Location, sha256_of, statuses_in, write_json
 from infra.telemetry.terminal import progress
+from pipeline.identity import format_1
+from pipeline.identity.code import Code
+from pipeline.identity.content import file_sha256
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 Kind = Literal["latents", "tokens", "samples", "texts", "run", "checkpoint", "sweep", "export"]
 
@@ -23,17 +25,21 @@ class FileRecord(BaseModel, frozen=True):
     sha256: str
     count: int | None = None
     """Examples in a shard."""
+    content: str | None = None
+    """A hash of the images or documents that the shard was made from."""
+    stamp: str | None = None
+    """Of their files at that time. A manifest keeps these apart, as they differ between copies of a source."""
     inputs: str | None = None
-    """A fingerprint of what the shard was made from."""
+    """A fingerprint of the images' sizes, by which a run of format 1 knows its data."""
     skipped: tuple[str, ...] = ()
     """Unreadable images that were left out."""
     tokens: int | None = None
     documents: int | None = None
 
     @classmethod
-    def of(cls, name: str, content: Location, **details: Any) -> Self:
+    def of(cls, name: str, file: Location, /, **details: Any) -> Self:
         """Give the local file before it is uploaded, where there is one."""
-        return cls(name=name, size=content.stat().st_size, sha256=sha256_of(content), **details)
+        return cls(name=name, size=file.stat().st_size, sha256=sha256_of(file), **details)
 
     def damage(self, folder: Location, *, checksum: bool) -> str | None:
         file = folder / self.name
@@ -52,6 +58,8 @@ class Stored(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     kind: Kind
     settings: dict[str, Any]
+    code: tuple[Code, ...] = ()
+    """Each version that has written to the folder, oldest first."""
 
     @classmethod
     def from_file(cls, file: Location, *kinds: Kind) -> Self:
@@ -61,9 +69,13 @@ class Stored(BaseModel, frozen=True):
                 raise UserError(f"{file} was written by a newer dit-suite. Upgrade to read it.")
             if content["kind"] not in kinds:
                 raise UserError(f"{file.parent} is a {content['kind']} folder, where a {kinds[0]} folder is needed.")
+            if content["format_version"] == 1 and content["kind"] in ("latents", "run"):
+                content["settings"] |= format_1.MARK
             return cls.model_validate(content)
         except (ValueError, KeyError, TypeError):
-            raise UserError(f"{file} is damaged, or was not written by dit-suite. Restore it from a copy.") from None
+            raise UserError(
+                f"{file} is damaged, or was not written by dit-suite. Restore it, or choose another folder."
+            ) from None
 
     def to_file(self, file: Location) -> None:
         write_json(file, {"format_version": self.format_version} | self.model_dump(mode="json", exclude_defaults=True))
@@ -86,5 +98,12 @@ def verify(folder: Location, files: Iterable[FileRecord], remedy: str, *, checks
             advance(1)
 
 
-def fingerprint(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+def verify_rewritten(folder: Location, files: Iterable[FileRecord], remedy: str) -> None:
+    """A quick `verify`, which reads only the files that have been written since the manifest was."""
+    statuses = statuses_in(folder)
+    written = statuses[MANIFEST].st_ctime_ns
+    later = [each for each in files if each.name in statuses and statuses[each.name].st_ctime_ns > written]
+    hashes = ahead(lambda record: file_sha256(folder / record.name), later, threads=8, depth=16)
+    for record, sha256 in zip(later, hashes, strict=True):
+        if sha256 != record.sha256:
+            raise UserError(f"{folder / record.name} does not match its checksum. {remedy}")

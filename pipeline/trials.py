@@ -1,6 +1,6 @@
 """A trial is one run, and the samples and scores that are wanted of it. `stages.chains` makes its jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from infra.storage.files import Location
 from pipeline.costs import Config
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.sampling import SampleSettings
+from pipeline.training.ledger import check_nothing_is_lost
 
 
 class Variant(NamedTuple):
@@ -38,11 +39,13 @@ class Trial:
     evaluations: list[Evaluation]
     trains: bool = True
 
-    def check(self, model: Config) -> None:
+    def check(self, model: Config, labels: Collection[int] | None = None) -> None:
+        """`labels` are those that have images, where that is known."""
         self.recipe.train.check_for(model)
         for evaluation in self.evaluations:
             if isinstance(model, DiTConfig):
-                evaluation.settings.check_for_images(model, can_guide=self.recipe.train.label_dropout > 0)
+                present = range(model.classes) if labels is None else labels
+                evaluation.settings.check_for_images(model, self.recipe.train.unseen_labels(present, model.classes))
             else:
                 evaluation.settings.check_for_text(model.formulation)
 
@@ -69,7 +72,7 @@ def to_train(
 ) -> Trial:
     """It is scored every `score_every` steps, as far as those checkpoints are there or to come, and at the end."""
     train, saved = recipe.train, checkpoints(run)
-
+    check_nothing_is_lost(run)
     if not saved and (earlier := next(home.glob("step-[0-9]*"), None)):
         raise UserError(f"{earlier} is of an earlier run, as {run} has no checkpoint. Delete or move {home} first.")
 

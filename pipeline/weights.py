@@ -1,6 +1,5 @@
 """Which weights a request means, fixed by their hash before any rank loads them."""
 
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from dit.weights.loading import load_weights
 from dit.weights.native import Description
 from infra.errors import UserError
 from infra.storage.files import Location, local_copy
+from pipeline.identity.content import once_per_command, stamp_of
 
 
 class Weights(NamedTuple):
@@ -57,18 +57,19 @@ def find_weights(model: Location) -> None:
 def identify(model: Location, step: int | None, ema: bool, heads: int | None = None) -> Weights:
     """A run's weights are not read here: their manifest has the hash."""
     file, sha256 = native.weights_file(model, step, ema)
-    if sha256 is None:
-        status = file.stat()
-        description, sha256 = _read(file, (status.st_size, status.st_mtime_ns), ema, heads)
+    if sha256 is None or file.name not in native.WEIGHT_FILES:
+        description, sha256 = _read(file, stamp_of(file), ema, heads)
     else:
         with file.open("rb") as stream:
             description = native.describe(file, native.read_metadata(file, stream))
     native.check_choice(model, description, step, ema)
+    if heads not in (None, description.model.heads):
+        raise UserError(f"{file} says that it has {description.model.heads} heads. Leave `heads` out.")
     return Weights(file, sha256, description, heads)
 
 
-@lru_cache(maxsize=1)
-def _read(file: Location, version: tuple[int, int], ema: bool, heads: int | None) -> tuple[Description, str]:
+@once_per_command
+def _read(file: Location, stamp: str, ema: bool, heads: int | None) -> tuple[Description, str]:
     with local_copy(file) as copy:
         loaded = load_weights(copy, ema=ema, heads=heads)
     return loaded.description, loaded.sha256

@@ -213,3 +213,15 @@ def stand_in(tmp_path_factory):
     file = tmp_path_factory.mktemp("inception") / "stand-in.pth"
     torch.save(weights, file)
     return file
+
+
+@pytest.fixture(scope="session")
+def tiny_dinov2(tmp_path_factory):
+    """One random block over four patches, for tests that are not about the score."""
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("dinov2")
+    shape = {"hidden_size": 384, "num_hidden_layers": 1, "num_attention_heads": 2, "mlp_ratio": 1}
+    Dinov2Model(Dinov2Config(**shape, patch_size=75)).save_pretrained(folder)
+    return folder

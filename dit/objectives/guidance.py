@@ -33,9 +33,12 @@ def guided(model: Denoiser, scale: float, channels: int, null_label: int) -> Den
     """eps = eps_null + scale (eps_y - eps_null) on the first `channels` channels; the rest stay conditional.
 
     The paper guides three of the four noise channels. Scale 1 is no guidance, and makes no null call.
+    Scale 0 is the null class alone, on every channel.
     """
     if scale == 1:
         return model
+    if scale == 0:
+        return lambda x, t, y: model(x, t, torch.full_like(y, null_label))
 
     def denoise(x: Tensor, t: Tensor, y: Tensor) -> Tensor:
         both = model(torch.cat([x, x]), torch.cat([t, t]), torch.cat([y, torch.full_like(y, null_label)]))

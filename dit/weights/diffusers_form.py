@@ -11,7 +11,7 @@ from dit.errors import WeightsError
 from dit.models.config import BLOCK_SWITCHES, LATENT_CHANNELS, DiTConfig
 from dit.models.families import build
 from dit.models.langdit_config import LangDiTConfig
-from dit.weights.native import DIFFUSERS_WEIGHTS, Description, Latents
+from dit.weights.native import DIFFUSERS_WEIGHTS, LATENT_SCALE, Description, Latents
 from dit.weights.renaming import rename
 
 MARK = "transformer_blocks.0.norm1.linear.weight"
@@ -81,13 +81,16 @@ def export(config: DiTConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def metadata_of(description: Description) -> dict[str, str]:
     """What diffusers has no place for, such as the labels that were never trained. The VAE goes along as a folder."""
-    kept = {"latents": {"scale", "unseen_labels", "class_names"}, "trained_in_fp8": True}
+    kept = {"latents": {"encoder", "scale", "unseen_labels", "class_names"}, "trained_in_fp8": True}
     return {"format": "pt", _TRAINING_KEY: description.model_dump_json(include=kept)}  # type: ignore[arg-type]
 
 
 def describe(file: Path, metadata: dict[str, str]) -> Description:
     training, vae = json.loads(metadata.get(_TRAINING_KEY, "{}")), file.absolute().parent.with_name("vae")
-    latents = training.pop("latents", {}) | ({"vae": str(vae)} if (vae / DIFFUSERS_WEIGHTS).is_file() else {})
+    latents = training.pop("latents", {})
+    if (vae / DIFFUSERS_WEIGHTS).is_file():
+        scale = json.loads((vae / "config.json").read_bytes()).get("scaling_factor", LATENT_SCALE)
+        latents = {"scale": scale} | latents | {"vae": str(vae)}
     return Description(model=_read_config(file), kind="ema", latents=Latents(**latents), **training)
 
 

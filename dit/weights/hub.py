@@ -9,6 +9,7 @@ from typing import Any
 from dit.errors import NotFetched, WeightsError
 from dit.weights.native import OTHERS_FILES
 
+_HUB_NAME = r"(\w[\w.-]*/)?\w+([.-]\w+)*"
 _REMEDY = "Check the name, run `dit fetch RECIPE` where there is internet, or give a folder."
 
 
@@ -21,6 +22,18 @@ def pretrained_folder(name: str, weights_file: str) -> Path:
         if not (folder / file).exists():
             raise WeightsError(f"{folder} has no {file}. Give the folder of the model, saved as safetensors.")
     return folder
+
+
+def cached_folder(name: str, *files: str) -> Path | None:
+    """`name` itself, or an earlier download of that Hub model, if it has all these files."""
+    from huggingface_hub import try_to_load_from_cache
+
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if not (re.fullmatch(_HUB_NAME, name) and isinstance(found := try_to_load_from_cache(name, files[0]), str)):
+            return None
+        folder = Path(found).parent
+    return folder if all((folder / file).is_file() for file in files) else None
 
 
 def local_weights(path: Path) -> Path:
@@ -74,13 +87,14 @@ def offline() -> Iterator[None]:
         constants.HF_HUB_OFFLINE = before
 
 
-def from_pretrained(loader: Any, name: str, **options: Any) -> Any:
-    """With one of transformers' Auto classes. Code that comes with a model is never run."""
+def from_pretrained(loader: Any, name: str, main_file: str, **options: Any) -> Any:
+    """With one of transformers' Auto classes, from the cache if that has `main_file`. Code of a model is never run."""
     from transformers.utils import logging
 
     logging.disable_progress_bar()
     try:
-        return loader.from_pretrained(name, trust_remote_code=False, **options)
+        is_cached = bool(cached_folder(name, main_file))
+        return loader.from_pretrained(name, trust_remote_code=False, local_files_only=is_cached, **options)
     except Exception as error:  # as above
         raise NotFetched(
             f"{name} could not be loaded from a folder or the Hugging Face Hub ({str(error).strip().splitlines()[0]}). "

@@ -2,10 +2,10 @@
 
 import hashlib
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from dit.errors import WeightsError
 from dit.models.dit import DiT
@@ -48,9 +48,9 @@ def load_weights(path: Path, *, step: int | None = None, ema: bool = True, heads
             description = diffusers_form.describe(file, metadata)
             tensors = diffusers_form.convert(description.model, tensors)
         else:
-            description, tensors = _from_authors(tensors, ema, heads)
+            description, tensors = authors.read(file, tensors, ema, heads)
         model = build(description.model, tensors)
-    except (KeyError, RuntimeError) as error:
+    except (KeyError, RuntimeError, ValidationError) as error:
         raise WeightsError(
             f"{file} is not a DiT or LangDiT in our format or its authors': missing or misshapen {error}"
         ) from error
@@ -72,11 +72,3 @@ def read_tensors(file: Path) -> tuple[dict, dict[str, str]]:
             return {name: stored.get_tensor(name) for name in stored.offset_keys()}, stored.metadata() or {}
     except SafetensorError as error:
         raise WeightsError(f"{file} is not a whole safetensors file ({error}). Copy it again.") from error
-
-
-def _from_authors(content: dict, ema: bool, heads: int | None) -> tuple[Description, dict[str, Tensor]]:
-    kind: Literal["ema", "raw"] = "ema"  # the bare state dicts that they released are EMA weights
-    if "ema" in content:
-        content, kind = (content["ema"], "ema") if ema else (content["model"], "raw")
-    config, tensors = authors.convert(content, heads)
-    return Description(model=config, kind=kind), tensors

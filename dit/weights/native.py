@@ -5,6 +5,7 @@ Each file carries its `Description`, so it still loads when it is copied away fr
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import BinaryIO, Literal, Protocol, Self
 
 from pydantic import BaseModel
@@ -13,13 +14,14 @@ from dit.errors import WeightsError
 from dit.models.config import DiTConfig
 from dit.models.langdit_config import LangDiTConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "dit-suite"
 DEFAULT_VAE = "stabilityai/sd-vae-ft-ema"
 DEFAULT_TOKENIZER = "openai-community/gpt2"
 GPT2_VOCABULARY = 50_257
 LATENT_SCALE = 0.18215
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+WEIGHT_FILES = {"ema.safetensors": "ema", "raw.safetensors": "raw"}
 OTHERS_FILES = (
     f"transformer/{DIFFUSERS_WEIGHTS}",
     "transformer/diffusion_pytorch_model.bin",
@@ -49,6 +51,10 @@ class Latents(BaseModel, frozen=True):
     """What a model was trained on, as far as sampling must know."""
 
     vae: str = DEFAULT_VAE
+    vae_as_typed: str | None = None
+    """A relative path, which finds the VAE again after the whole project has moved."""
+    encoder: str | None = None
+    """A fingerprint of the VAE's."""
     scale: float = LATENT_SCALE
     unseen_labels: tuple[int, ...] = ()
     """Labels never trained: the rest of ImageNet's for a subset of it, and the null label without label dropout."""
@@ -122,12 +128,12 @@ def weights_file[Place: PathLike](path: Place, step: int | None, ema: bool) -> t
     if not path.exists():
         raise WeightsError(f"{path} does not exist. Give a run, one of its checkpoints or a weights file.")
     if path.is_file():
-        return path, None
+        return path, _recorded_beside(path)
     is_checkpoint = (path / "ema.safetensors").exists()
     if not is_checkpoint and not (path / "checkpoints").exists():
         for name in OTHERS_FILES:
             if (path / name).is_file():
-                return path / name, None
+                return path / name, _recorded_beside(path / name)
     folder = path if is_checkpoint else _pick_checkpoint(path, step)
     file = folder / ("ema.safetensors" if ema else "raw.safetensors")
     try:
@@ -141,6 +147,16 @@ def weights_file[Place: PathLike](path: Place, step: int | None, ema: bool) -> t
     if not file.is_file():
         raise damaged(file)
     return file, recorded[file.name]
+
+
+def _recorded_beside(file: PathLike) -> str | None:
+    """In a checkpoint's manifest, or an export's. Other programs call their files manifest.json too."""
+    for folder, name in ((file.parent, file.name), (file.parent.parent, f"{file.parent.name}/{file.name}")):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            manifest = json.loads((folder / "manifest.json").read_bytes())
+            if manifest["kind"] in ("checkpoint", "export"):
+                return {entry["name"]: entry["sha256"] for entry in manifest["files"]}[name]
+    return None
 
 
 def _pick_checkpoint[Place: PathLike](run: Place, step: int | None) -> Place:

@@ -28,6 +28,8 @@ class AdamW:
     ema_decay: float = 0.9999
     ema_ramp: bool = False
     """After update n the decay is at most (1 + n) / (10 + n)."""
+    ema_corrected: bool = True
+    """Without the ramp, correct the EMA's bias as Adam does its moments', so that the initial weights have no part."""
     apart: Mapping[str, Apart] = field(default_factory=dict)
     """By name, the few parameters that stay float32 and whole on every rank, each with its own settings."""
 
@@ -103,7 +105,10 @@ class ShardOptimizer(torch.optim.Optimizer):
         clip = go if adamw.clip_norm is None else (adamw.clip_norm / (self.gradient_norm.double() + 1e-6)).clamp(max=1)
         # Adam's two bias corrections are folded into the step size and epsilon.
         correction = (1 - beta2**n).sqrt()
-        ema_rate = (9 / (10 + n)).clamp(min=1 - adamw.ema_decay) if adamw.ema_ramp else 1 - adamw.ema_decay
+        if adamw.ema_ramp:
+            ema_rate = (9 / (10 + n)).clamp(min=1 - adamw.ema_decay)
+        else:
+            ema_rate = (1 - adamw.ema_decay) / (1 - adamw.ema_corrected * adamw.ema_decay**n)
         return torch.stack(
             [
                 torch.where(finite, clip / summed, 0),

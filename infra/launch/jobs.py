@@ -52,6 +52,10 @@ class Job(ABC):
     def finished(self) -> str | None:
         """A sentence that says so, if nothing is left to do."""
 
+    def stored_result(self) -> Any:
+        """What carrying it out would give, of a job that is finished."""
+        return None
+
     def downloads(self) -> list[tuple[Callable[[Any], object], Hashable]]:
         """Calls that fetch what the work will need. They are made before submitting, as nodes may have no internet."""
         return []

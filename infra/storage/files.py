@@ -14,7 +14,7 @@ from typing import Any
 
 from infra.background import ahead
 from infra.errors import Fault
-from infra.storage.s3 import S3Path
+from infra.storage.s3 import S3Path, Status
 
 Location = Path | S3Path
 PARTIAL = ".partial-"
@@ -94,15 +94,20 @@ def local_copy(path: Location) -> Iterator[Path]:
         yield copy
 
 
-def sizes_in(folder: Location) -> dict[str, int]:
+def statuses_in(folder: Location) -> dict[str, os.stat_result | Status]:
     """Of the files directly in `folder`. On S3 this is one request for a thousand files."""
     if isinstance(folder, S3Path):
-        return {name: status.st_size for name, status in folder.listing(deep=False).items() if status}
-    sizes = {}
+        return {name: status for name, status in folder.listing(deep=False).items() if status}
+    statuses: dict[str, os.stat_result | Status] = {}
     for file in folder.glob("*"):
         with suppress(FileNotFoundError):  # another writer's partial file, or a broken link
-            sizes[file.name] = file.stat().st_size
-    return sizes
+            statuses[file.name] = file.stat()
+    return statuses
+
+
+def version_of(status: os.stat_result | Status) -> int:
+    """It changes whenever the file does. The time of modification alone would not: `cp -p` and tar set that."""
+    return hash((status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
 
 
 def remove_tree(folder: Location) -> None:

@@ -9,6 +9,7 @@ import os
 import re
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -42,6 +43,12 @@ def be_patient() -> None:
 class Status(NamedTuple):
     st_size: int
     st_mtime_ns: int
+    st_ino: int
+    """From the ETag, which tells two objects apart that were written in one second."""
+
+    @property
+    def st_ctime_ns(self) -> int:
+        return self.st_mtime_ns
 
 
 @dataclass(frozen=True, order=True)
@@ -244,7 +251,9 @@ def _client() -> Any:
 
 
 def _status(size: int, described: dict) -> Status:
-    return Status(size, int(described["LastModified"].timestamp()) * 10**9)
+    return Status(
+        size, int(described["LastModified"].timestamp()) * 10**9, zlib.crc32(described.get("ETag", "").encode())
+    )
 
 
 class _Ranges(io.RawIOBase):

@@ -10,9 +10,6 @@ from typing import Any
 import yaml
 from pydantic import PositiveInt
 
-import dit
-import infra
-import pipeline
 from infra.errors import UserError
 from infra.launch import ray, stop
 from infra.launch.jobs import Job, Machines, every
@@ -20,10 +17,9 @@ from infra.launch.placement import LauncherName, Placement
 from infra.launch.slurm import script, this_job
 from infra.storage.files import Location
 from infra.telemetry.terminal import say
+from pipeline.identity.code import PACKAGES
 from pipeline.settings.base import Settings
 from pipeline.settings.site import Site, site_file
-
-_PACKAGES = tuple(Path(package.__path__[0]) for package in (dit, infra, pipeline))
 
 
 class Command(Settings):
@@ -57,7 +53,7 @@ class Launched(Command):
             detach=self.detach,
             sbatch_options=site.slurm.for_sbatch(),
             jobs_folder=logs,
-            packages=_PACKAGES,
+            packages=PACKAGES,
             fruitless_restarts=site.fruitless_restarts,
             stall_seconds=60 * site.stall_minutes,
             prometheus_targets=site.prometheus.targets if site.prometheus.enabled else None,
@@ -77,7 +73,9 @@ class Launched(Command):
 
         if self.dry_run:
             show_plan(job, foresee(placement))
-        elif (result := launch([job], placement).get(job.name)) and then:
+            return
+        results = launch([job], placement)
+        if then and (result := results.get(job.name) or job.stored_result()):
             then(result)
 
 

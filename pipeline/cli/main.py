@@ -17,6 +17,7 @@ from pipeline.cli.scoring import Fid, GenPPL, Nll
 from pipeline.cli.stages import Encode, Sample, Tokenize, Train
 from pipeline.cli.studies import Run, Sweep
 from pipeline.cli.tools import Doctor, Export, Fetch
+from pipeline.identity.content import begin_command
 from pipeline.settings.site import load_site
 
 COMMANDS: dict[str, type[Command]] = {
@@ -50,6 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # as stderr does, for ASCII locales
     resume_if_requeued(sys.argv[1:])
+    begin_command()
     with stop.listening():
         try:
             if verb not in COMMANDS:

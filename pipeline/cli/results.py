@@ -6,7 +6,6 @@ from typing import Annotated
 from pydantic import Field
 
 from infra.errors import UserError
-from infra.telemetry.terminal import say
 from pipeline.cli.base import Command
 from pipeline.cli.flags import POSITIONAL
 from pipeline.results.runs import find_runs
@@ -53,5 +52,4 @@ class Report(Looking):
         folder = self.folder or site.runs
         if self.out and self.out.suffix not in (".html", ".htm"):
             raise UserError(f"--out names the page, so it must end in .html, as {self.out / REPORT} does.")
-        write_report(folder, file := self.out or folder / REPORT)
-        say(f"The report is {file}")
+        write_report(folder, self.out)

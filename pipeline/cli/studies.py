@@ -10,14 +10,14 @@ from pydantic import Field, PositiveFloat
 
 from dit.weights.native import Description
 from infra.errors import UserError
-from infra.launch.jobs import Job, every
+from infra.launch.jobs import every
 from infra.launch.placement import Placement
 from infra.launch.slurm import partitions
 from infra.storage.files import Location
 from pipeline.cli.base import Launched, check_lasting, launch, show_plan, show_settings
 from pipeline.cli.flags import POSITIONAL
 from pipeline.cli.scores import show_scores
-from pipeline.folders import RUN, SAMPLES
+from pipeline.folders import RUN, SAMPLES, check_outside
 from pipeline.manifests import MANIFEST
 from pipeline.settings.base import AnyPath, LocalPath
 from pipeline.settings.recipe import Recipe, resolve
@@ -44,10 +44,11 @@ class Run(Recipe, Launched):
         source, name = _source(recipe, site), Path(self.recipe).stem
         out = self.out or site.runs / name
         data = self.data or (out / recipe.shards_name if recipe.source else recipe.site_shards(site, None))
+        check_outside(out, source)
         from infra.launch.execute import foresee
         from pipeline.choices import check_precision, choose_path
         from pipeline.results.report import refresh_report
-        from pipeline.stages.chains import Chains, check_references, prepare
+        from pipeline.stages.chains import Chains, check_references, labels_in, prepare
         from pipeline.training.execution import plan_execution
         from pipeline.training.initial import Initial
         from pipeline.trials import Variant, to_train
@@ -58,7 +59,7 @@ class Run(Recipe, Launched):
         choose_path(recipe.sample, machines.hardware)
         check_precision(recipe.sample.precision, config.width, machines.hardware)
         trial = to_train(name, recipe, [Variant("", recipe)], data, out / RUN, out / SAMPLES)
-        trial.check(config)
+        trial.check(config, labels_in(encode))
         (train,) = Chains(site, source, _report_by_jobs(out, placement)).of(trial)
         check_references([trial], [train], thorough=not self.dry_run and not train.progress())
 
@@ -74,11 +75,11 @@ class Run(Recipe, Launched):
             scoring = "genppl" if recipe.is_text else "fid"
             show_settings(scoring, _plain(recipe, scoring))
             return
-        train, last = _always_score_last(train)
+        *_, last = every([train])
         results = launch([replace(encode, followers=(train,))], placement)
         if not placement.detach:
             refresh_report(out)
-            show_scores(results[last.name], self.as_json)
+            show_scores(results.get(last.name) or last.stored_result(), self.as_json)
 
 
 class Sweep(Recipe, Launched):
@@ -120,11 +121,15 @@ class Sweep(Recipe, Launched):
         others = [job for trial in trials if not trial.trains for job in Chains(site, None, report).of(trial)]
         check_references(trials, trainings + others, thorough=True)
         if source:
+            check_outside(plan.out, source)
             encode, _ = prepare(plan.recipe, source, plan.data)
             trainings = [replace(encode, followers=tuple(trainings))]
         record_sweep(
             plan.out,
-            [(m.trial.name, m.folder, m.trial.run, [e.name for e in m.trial.evaluations]) for m in plan.members],
+            [
+                (m.trial.name, m.folder, m.trial.run, [e.name for e in m.trial.evaluations], m.changes)
+                for m in plan.members
+            ],
         )
         try:
             launch(trainings + others, placement)
@@ -149,11 +154,3 @@ def _report_by_jobs(out: Location, placement: Placement) -> Location | None:
 
 def _plain(recipe: Recipe, section: str) -> dict:
     return recipe.model_dump(mode="json")[section]
-
-
-def _always_score_last(train: Job) -> tuple[Job, Job]:
-    """Its score is what the command prints, so that job runs even if all that it does is find the stored one."""
-    *earlier, sample = train.followers
-    (score,) = every(sample.followers)
-    score = replace(score, trusts_stored=False)  # type: ignore[call-arg]
-    return replace(train, followers=(*earlier, replace(sample, followers=(score,)))), score

@@ -24,7 +24,7 @@ train:
   decay_steps: 1000
   final_learning_rate: 2e-5
   betas: [0.9, 0.95]
-  ema_decay: 0.98 # at the paper's 0.9999 the average would still be mostly initial weights
+  ema_decay: 0.98 # about the last 50 steps; the paper's 0.9999 would average all of so short a run
   times: logit-normal
   direction_loss: true
   log_every: 100

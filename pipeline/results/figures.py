@@ -122,7 +122,11 @@ def _comparable(measurements: Sequence[Measurement], axis: str, free: str) -> li
     """The largest set that differs in nothing but the run and `free`. Of equal ones, the latest and best sampled."""
     groups: dict[str, list[Measurement]] = defaultdict(list)
     for measurement in measurements:
-        held = measurement.conditions | {"step": measurement.score.step, free: None}
+        held = measurement.conditions | {
+            "step": measurement.score.step,
+            "reference": None,
+            free: None,
+        }  # its fingerprint is there
         if free == "run" and measurement.run.settings:  # equally many images seen
             held["step"] = measurement.score.step * measurement.run.settings["train"]["global_batch"]
         if held["guidance"] == 1:  # how it would have been guided makes no difference

@@ -15,7 +15,7 @@ class ScoreGauges:
     """A scrape shows what the last look found, and starts another in the background: storage may be slow."""
 
     def __init__(self, run: Location) -> None:
-        self._homes, self._scores = samples_homes(run), list[StoredScore]()
+        self._run, self._scores = run, list[StoredScore]()
         self._next_look = 0.0
 
     def by_name(self) -> dict[str, Labelled]:
@@ -27,7 +27,7 @@ class ScoreGauges:
             threading.Thread(target=self._look, daemon=True).start()
         latest = {
             (key, "-".join(score.folder.name.split("-")[2:])): value
-            for score in self._scores
+            for score in reversed(self._scores)
             for key, value in score.values.items()
         }
         return (({"metric": key, "variant": variant}, value) for (key, variant), value in latest.items())
@@ -35,5 +35,5 @@ class ScoreGauges:
     def _look(self) -> None:
         start = time.monotonic()
         with suppress(OSError, Fault, UserError, ValueError):
-            self._scores = newest_scores(self._homes)
+            self._scores = newest_scores(self._run, samples_homes(self._run))
         self._next_look = start + 1000 * min(0.3, time.monotonic() - start)

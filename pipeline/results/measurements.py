@@ -8,7 +8,7 @@ from infra.telemetry.metrics import read_metrics
 from pipeline import costs
 from pipeline.results.paper import paper_values
 from pipeline.results.runs import Run
-from pipeline.results.scores import StoredScore, sample_folders, scores_in
+from pipeline.results.scores import StoredScore, sample_folders, scores_of
 from pipeline.results.titles import guidance_interval
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.training import TrainSettings
@@ -24,11 +24,9 @@ class History:
     @classmethod
     def read(cls, run: Run) -> Self:
         samples = sample_folders(run.samples_homes)
-        scores = [StoredScore(folder, record) for folder in samples for record in scores_in(folder)]
+        scores = [score for folder in samples for score in scores_of(run.folder, folder)]
         log = read_metrics(run.folder)
-        measurements = [
-            Measurement(run, each, _device_hours(run, log, each.step)) for each in scores if each.is_of(run.folder)
-        ]
+        measurements = [Measurement(run, each, _device_hours(run, log, each.step)) for each in scores]
         return cls(
             run, [row for row in log if row["loss"] is not None], samples, sorted(measurements, key=Measurement.order)
         )

@@ -1,7 +1,7 @@
 """Finding the runs in a folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -9,13 +9,12 @@ from pydantic import TypeAdapter
 
 from infra.background import ahead
 from infra.errors import UserError
-from infra.storage.files import Location, locate, read_json, subfolders_and_files
+from infra.storage.files import Location, locate, subfolders_and_files
 from pipeline.costs import Config
-from pipeline.folders import RUN, SAMPLES, SETTINGS, run_name
+from pipeline.folders import RUN, SAMPLES, SETTINGS, SWEEP, is_our_folder, run_name
 from pipeline.manifests import Stored
 from pipeline.results.scores import samples_homes
 
-SWEEP = "sweep.json"
 _CONFIGS: TypeAdapter[Config] = TypeAdapter(Config)
 _WHY_NONE = "If a Slurm job has ended without making one, its log, such as slurm-JOB.out, says why."
 _DEPTH = 3  # the runs folder, a sweep, a trial
@@ -28,6 +27,8 @@ class Run:
     samples_homes: tuple[Location, ...]
     evaluations: tuple[str, ...] = ()
     """The folders of samples that its sweep wants."""
+    changes: dict[str, Any] = field(default_factory=dict)
+    """The settings that its sweep varies."""
 
     @cached_property
     def settings(self) -> dict[str, Any] | None:
@@ -43,16 +44,19 @@ class Run:
         return _CONFIGS.validate_python(self.settings["model"])
 
 
-def record_sweep(out: Location, trials: Sequence[tuple[str, Location, Location, Sequence[str]]]) -> None:
-    """Each trial's name, its folder in the sweep, its run, and the names of its evaluations."""
+def record_sweep(out: Location, trials: Sequence[tuple[str, Location, Location, Sequence[str], dict]]) -> None:
+    """Each trial's name, its folder in the sweep, its run, the names of its evaluations, and its changes."""
+    if (out / SWEEP).is_file():
+        Stored.from_file(out / SWEEP, "sweep")  # it refuses another program's file of that name
     listed = [
         {
             "name": name,
             "folder": folder.name,
             "run": None if run == folder / RUN else str(run.resolve()),
             "evaluations": list(wanted),
+            "changes": changes,
         }
-        for name, folder, run, wanted in trials
+        for name, folder, run, wanted, changes in trials
     ]
     Stored(kind="sweep", settings={"trials": listed}).to_file(out / SWEEP)
 
@@ -74,11 +78,12 @@ def _search(folder: Location, name: str, depth: int) -> list[Run]:
                 locate(trial["run"]) if trial["run"] else folder / trial["folder"] / RUN,
                 (folder / trial["folder"] / SAMPLES,),
                 tuple(trial["evaluations"]),
+                trial.get("changes", {}),
             )
             for trial in trials
         ]
     if SETTINGS in files:
-        if not _is_run(folder):
+        if not is_our_folder(folder, "run"):
             return []
         name = name.removesuffix(f"/{RUN}") if name not in ("", RUN) else run_name(folder)
         return [Run(name, folder, samples_homes(folder))]
@@ -88,11 +93,3 @@ def _search(folder: Location, name: str, depth: int) -> list[Run]:
         return _search(folder / child, f"{name}/{child}" if name else child, max(0, depth - 1))
 
     return [run for runs in ahead(search, children, threads=8, depth=16) for run in runs]
-
-
-def _is_run(folder: Location) -> bool:
-    """Other programs call their files settings.json too."""
-    try:
-        return read_json(folder / SETTINGS, {}).get("kind") == "run"
-    except (ValueError, AttributeError):
-        return False

@@ -1,14 +1,15 @@
 """Stored scores."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
-from dit.weights.native import checkpoint_folder
+from infra.errors import UserError
 from infra.storage.files import Location, read_json
 from pipeline.folders import RUN, SAMPLES
 from pipeline.manifests import MANIFEST
 from pipeline.results.titles import title
+from pipeline.shards.format import ShardManifest
+from pipeline.training import ledger
 
 SCORES = "scores"
 
@@ -43,19 +44,44 @@ class StoredScore:
     def step(self) -> int:
         return self.sampling["weights"]["step"] or 0
 
-    def is_of(self, run: Location) -> bool:
-        """False for the samples of an earlier run in that place, as far as the checkpoint is there to tell."""
-        weights, manifest = self.sampling["weights"], read_json(checkpoint_folder(run, self.step) / MANIFEST, {})
-        hashes = {file["name"]: file["sha256"] for file in manifest.get("files", ())}
-        return hashes.get(f"{weights['kind']}.safetensors") in (None, weights["sha256"])
+    @property
+    def against(self) -> str:
+        """Two scores compare only if this is the same."""
+        if self.is_text:
+            name, identity = self.record["scorer"]["name"], self.record["scorer"]["sha256"]
+        else:
+            name, identity = self.record["reference"]["location"], self.record["reference"]["fingerprint"]
+        return f"{name.rpartition('/')[2]} ({identity[:6]})"
 
     def title(self, key: str) -> str:
         return title(key, self.record["samples"]["count"])
 
 
+def read_score(file: Location) -> dict[str, Any] | None:
+    try:
+        return read_json(file, None)
+    except ValueError:
+        raise UserError(f"{file} is damaged. Delete it to have it computed again.") from None
+
+
 def scores_in(samples: Location) -> list[dict[str, Any]]:
+    """Newest first. A score counts only for the samples that it was of, which a remade shard may have changed."""
     names = sorted(file.name for file in samples.glob(f"{SCORES}/[!.]*.json"))
-    return [json.loads((samples / SCORES / name).read_bytes()) for name in names]
+    records = [record for name in names if (record := read_score(samples / SCORES / name))]
+    if records and (samples / MANIFEST).is_file():
+        identity = ShardManifest.from_file(samples / MANIFEST, "samples", "texts").identity
+        records = [record for record in records if record["samples"]["fingerprint"] == identity]
+    return sorted(records, key=lambda record: record.get("time", ""), reverse=True)
+
+
+def scores_of(run: Location, samples: Location) -> list[StoredScore]:
+    return [StoredScore(samples, each) for each in scores_in(samples) if are_of(run, each["samples"]["settings"])]
+
+
+def are_of(run: Location, sampling: dict[str, Any]) -> bool:
+    """Whether samples are of this run's weights, and not of another run that once lay in its place."""
+    weights = sampling["weights"]
+    return ledger.has_made(run, weights["step"] or 0, weights["kind"], weights["sha256"])
 
 
 def samples_homes(run: Location) -> tuple[Location, ...]:
@@ -67,11 +93,11 @@ def sample_folders(homes: tuple[Location, ...]) -> list[Location]:
     return sorted((folder for home in homes for folder in home.glob("step-[0-9]*")), key=lambda folder: folder.name)
 
 
-def newest_scores(homes: tuple[Location, ...]) -> list[StoredScore]:
+def newest_scores(run: Location, homes: tuple[Location, ...]) -> list[StoredScore]:
     """Those of the latest step that has any."""
     found: list[StoredScore] = []
     for folder in reversed(sample_folders(homes)):
         if found and folder.name.split("-")[1] != found[0].folder.name.split("-")[1]:
             break
-        found += [StoredScore(folder, record) for record in scores_in(folder)]
+        found += scores_of(run, folder)
     return found

@@ -16,7 +16,7 @@ from infra.telemetry.metrics import last_metrics
 from infra.telemetry.terminal import duration, table
 from pipeline.manifests import MANIFEST
 from pipeline.results.runs import Run
-from pipeline.results.scores import SCORES, newest_scores
+from pipeline.results.scores import newest_scores, scores_of
 from pipeline.results.state import read_state
 
 Queue = dict[str, list[queue.Queued]]
@@ -91,9 +91,8 @@ def _read(in_queue: set[str], run: Run) -> Status:
         )
     score = next(
         (
-            {"metric": score.title(score.metric), "value": score.value, "step": score.step}
-            for score in newest_scores(run.samples_homes)
-            if score.is_of(run.folder)
+            {"metric": score.title(score.metric), "value": score.value, "step": score.step, "against": score.against}
+            for score in newest_scores(run.folder, run.samples_homes)
         ),
         None,
     )
@@ -113,7 +112,13 @@ def _unscored(run: Run, step: int) -> int:
     period = train.get("score_every")
     own = (f"step-{due:08d}" for due in {*range(period, train["steps"], period), train["steps"]}) if period else ()
     due = [name for name in run.evaluations or own if int(name.split("-")[1]) <= step]
-    return sum(not any(any((home / name).glob(f"{SCORES}/[!.]*.json")) for home in run.samples_homes) for name in due)
+    return sum(not any(scores_of(run.folder, home / name) for home in run.samples_homes) for name in due)
+
+
+def score_form(statuses: Sequence[Status]) -> str:
+    """It names the reference or scorer where those of one metric differ."""
+    kinds = {(each.score["metric"], each.score["against"][-8:]) for each in statuses if each.score}
+    return "{metric} {value:.2f} at {step:,}" + " against {against}" * (len(kinds) > len(dict(kinds)))
 
 
 def status_table(statuses: Sequence[Status]) -> str:
@@ -126,7 +131,7 @@ def status_table(statuses: Sequence[Status]) -> str:
             f"{status.loss:.4f}" if status.loss is not None else "",
             f"{status.rate:,.1f} {status.unit}/s" if status.rate else "",
             duration(status.seconds_left) if status.seconds_left else "",
-            "{metric} {value:.2f} at {step:,}".format(**status.score) if status.score else "",
+            score_form(statuses).format(**status.score) if status.score else "",
             f"{status.unscored} due without a score" if status.unscored else "",
         )
         for status in statuses

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dit.models.config import SAMPLERS, DiTConfig
+from dit.models.config import LATENT_CHANNELS, SAMPLERS, DiTConfig
 from dit.models.dit import DiT
-from dit.models.vae import VAE, Pending, vae_folder
+from dit.models.vae import VAE, Pending
 from dit.objectives.generate_latents import generate_latents
 from dit.objectives.guidance import Guidance
 from dit.randomness import RowRandom
@@ -16,19 +16,17 @@ from dit.weights.native import Description
 from infra.background import ahead
 from infra.devices import cpu_cores
 from pipeline.costs import sample_bytes
+from pipeline.identity.differences import inputs
+from pipeline.identity.networks import PAPERS_VAES, vae_identity
+from pipeline.sampling.decoders import choose_decoder, fetch_decoder, protocols_decoder, warn_if_foreign
 from pipeline.sampling.medium import Export, Maker, Medium
 from pipeline.self_check.inference import Decoder, ImageDenoiser, Probe
 from pipeline.settings.sampling import SampleSettings
 from pipeline.shards import images
 from pipeline.shards.format import Example
 
-_DECODERS = {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"}
 _PNG_THREADS = 6
 _TOKENS_AT_ONCE = {"cuda": 16384, "cpu": 2048}
-
-
-def fetch_decoder(name: str) -> None:
-    vae_folder(_DECODERS.get(name, name))
 
 
 class Images(Medium):
@@ -40,15 +38,27 @@ class Images(Medium):
         return self.description.model
 
     def resolve(self, settings: SampleSettings) -> SampleSettings:
-        classes, latents = self._config.classes, self.description.latents
-        settings.check_for_images(self._config, can_guide=classes not in latents.unseen_labels)
-        decoder = settings.decoder or latents.vae
-        sampler = settings.sampler or SAMPLERS[self._config.objective][0]
-        return settings.model_copy(update={"decoder": _DECODERS.get(decoder, decoder), "sampler": sampler})
+        latents = self.description.latents
+        settings.check_for_images(self._config, latents.unseen_labels)
+        chosen = {
+            "decoder": choose_decoder(settings, latents),
+            "sampler": settings.sampler or SAMPLERS[self._config.objective][0],
+            "guided_channels": settings.guided_channels if settings.guidance else LATENT_CHANNELS,
+        }
+        return settings.model_copy(update=chosen)
+
+    def departures(self, settings: SampleSettings) -> list[str]:
+        if not (named := protocols_decoder(settings)):
+            return super().departures(settings)
+        is_kept = choose_decoder(settings, self.description.latents) == PAPERS_VAES[named]
+        return super().departures(settings.model_copy(update={"decoder": named if is_kept else None}))
 
     def recorded(self, settings: SampleSettings) -> dict[str, Any]:
         own = settings.model_dump(mode="json", exclude={"step", "ema", "heads", "temperature", "length"})
-        return own | {"size": self._config.image_size}
+        return own | {"size": self._config.image_size} | inputs(decoder=vae_identity(str(settings.decoder)))
+
+    def warn(self, settings: SampleSettings) -> None:
+        warn_if_foreign(str(settings.decoder), self.description.latents)
 
     def bytes_needed(self, settings: SampleSettings, count: int) -> int:
         return sample_bytes(self._config, count, settings.count * settings.npz)
@@ -57,7 +67,7 @@ class Images(Medium):
         return {images.PREVIEW: images.write_preview} | ({images.NPZ: images.write_npz} if settings.npz else {})
 
     def download(self, settings: SampleSettings) -> tuple[Any, str]:
-        return fetch_decoder, settings.decoder or self.description.latents.vae
+        return fetch_decoder, choose_decoder(settings, self.description.latents)
 
     def batch(self, settings: SampleSettings, device_type: str) -> int:
         return max(1, _TOKENS_AT_ONCE[device_type] // self._config.patches)
@@ -93,7 +103,9 @@ def _examples(rows: Tensor, labels: Tensor, decoded: Pending) -> Iterator[Exampl
 def choose_labels(settings: SampleSettings, description: Description, indices: Tensor) -> Tensor:
     assert isinstance(description.model, DiTConfig)
     trained = sorted(set(range(description.model.classes)) - set(description.latents.unseen_labels))
-    classes = torch.tensor(settings.classes or trained)
+    classes = torch.tensor(
+        settings.classes or trained or [description.model.classes]
+    )  # it may know only the null class
     if settings.labels == "balanced":
         return classes[indices % len(classes)]
     return classes[RowRandom.of(indices, "sample", settings.seed).integers("label", len(classes))]

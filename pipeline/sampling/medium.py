@@ -36,6 +36,9 @@ class Medium(ABC):
         """From the protocol that the settings name."""
         return protocols.departures(settings)
 
+    def warn(self, settings: SampleSettings) -> None:  # noqa: B027
+        """Of resolved settings that are obeyed, but are probably a mistake."""
+
     @abstractmethod
     def recorded(self, settings: SampleSettings) -> dict[str, Any]: ...
 

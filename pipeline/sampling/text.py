@@ -13,13 +13,14 @@ from dit.objectives.generate_text import generate_text
 from dit.randomness import RowRandom
 from infra.errors import UserError
 from pipeline.costs import sample_bytes
+from pipeline.identity.differences import inputs
 from pipeline.sampling.medium import Export, Maker, Medium
 from pipeline.self_check.inference import Probe, TextDenoiser
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.text import full_name
 from pipeline.shards import texts
 from pipeline.shards.format import Example, to_npy
-from pipeline.text.tokenizer import load_tokenizer
+from pipeline.text.tokenizer import identity_of, load_tokenizer
 
 _TOKENS_AT_ONCE = {"cuda": 32768, "cpu": 2048}
 _PROTOCOL_LENGTH = 1024
@@ -51,7 +52,8 @@ class Text(Medium):
         return super().departures(settings) + [name for name, differs in own.items() if differs and settings.protocol]
 
     def recorded(self, settings: SampleSettings) -> dict[str, Any]:
-        return settings.model_dump(mode="json", include=_RECORDED) | {"sampler": self._sampler(settings)}
+        own = settings.model_dump(mode="json", include=_RECORDED) | {"sampler": self._sampler(settings)}
+        return own | inputs(decoder=identity_of(str(settings.decoder)))
 
     def bytes_needed(self, settings: SampleSettings, count: int) -> int:
         return sample_bytes(self._config, count, 0)

@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice, pairwise
+from itertools import batched, islice, pairwise
 from typing import IO, Any
 
 import numpy as np
@@ -17,11 +17,14 @@ from infra.background import ahead
 from infra.devices import cpu_cores
 from infra.errors import UserError
 from infra.storage.files import Location
-from pipeline.folders import SETTINGS
-from pipeline.manifests import MANIFEST, fingerprint
+from infra.telemetry.terminal import progress
+from pipeline.folders import is_our_folder
+from pipeline.identity.content import fingerprint, remembered
+from pipeline.manifests import verify
+from pipeline.settings.images import EncodeSettings
 from pipeline.settings.splits import Split
 from pipeline.shards.format import ShardManifest
-from pipeline.shards.images import PREVIEW, read_images
+from pipeline.shards.images import read_images
 from pipeline.sources.opening import open_source
 from pipeline.sources.pixels import Unreadable, centre_crop
 from pipeline.sources.source import Source
@@ -31,27 +34,31 @@ _MOST_SAMPLES = 50_000  # a larger set is a reference, and the order of its othe
 _STORED_STATISTICS = {"pooled": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}
 
 
-@dataclass(frozen=True)
+def _nothing_to_check(count: int) -> None:
+    pass
+
+
+def _of_the_whole(identity: str, count: int) -> str:
+    return identity
+
+
+@dataclass(frozen=True, eq=False)
 class ImageSet:
     """It pickles, so a set is listed once, and not again by the rank that scores it."""
 
     location: Location
     count: int
     size: int | None
-    identity: str
-    """Changes whenever the images do."""
+    identity: Callable[[int], str]
+    """Of the content of so many images."""
     images: Callable[[int], Iterator[np.ndarray]]
     """So many of them, each uint8 (size, size, 3)."""
     settings: dict[str, Any] | None = None
     """How they were sampled, where that is known."""
     statistics: dict[str, Gaussian] = field(default_factory=dict)
     """Of the 2015 Inception over a whole data set, as ADM's reference files hold them."""
-    unreadable: Callable[[int], str] | None = None
-
-    def check(self, count: int) -> None:
-        """Refuse, before any long work, a set whose first `count` images will not all open."""
-        if self.unreadable and (unreadable := self.unreadable(count)):
-            raise _refusal(unreadable)
+    check: Callable[[int], object] = _nothing_to_check
+    """Refuses, before any long work, a set whose first so many images will not all open."""
 
 
 def open_image_set(
@@ -60,17 +67,23 @@ def open_image_set(
     """The options apply to image sources. Without a crop, their images must be squares of one size."""
     if location.suffix == ".npz" and not location.exists():
         raise UserError(f"{location} does not exist. docs/evaluation.md says where to download ADM's reference files.")
-    if location.is_file() and not location.name.lower().endswith(PACKS):
-        return _from_npz(location)
-    if (location / MANIFEST).exists() or (location / SETTINGS).exists() or any(location.glob("shard-*.index.npy")):
-        return _from_shards(location)
-    return _from_source(location, crop, leave_out, split)
+    is_npz = location.is_file() and not location.name.lower().endswith(PACKS)
+    if not (is_npz or is_our_folder(location) or any(location.glob("shard-*.index.npy"))):
+        return _from_source(location, crop, leave_out, split)
+    if split:
+        raise UserError(f"{location} has no splits. Leave --reference-split out.")
+    return _from_npz(location) if is_npz else _from_shards(location)
 
 
 def _from_shards(folder: Location) -> ImageSet:
     manifest = ShardManifest.read_whole(folder, "samples")
     images = partial(_shard_images, folder, manifest)
-    return ImageSet(folder, manifest.count, manifest.settings["size"], manifest.identity, images, manifest.settings)
+    identity, check = partial(_of_the_whole, manifest.identity), partial(_check_shards, folder, manifest)
+    return ImageSet(folder, manifest.count, manifest.settings["size"], identity, images, manifest.settings, check=check)
+
+
+def _check_shards(folder: Location, manifest: ShardManifest, count: int) -> None:
+    verify(folder, manifest.shards, manifest.remedy, checksum=True)
 
 
 def _shard_images(folder: Location, manifest: ShardManifest, count: int) -> Iterator[np.ndarray]:
@@ -78,21 +91,30 @@ def _shard_images(folder: Location, manifest: ShardManifest, count: int) -> Iter
 
 
 def _from_source(location: Location, crop: int | None, leave_out: Collection[str], split: Split | None) -> ImageSet:
-    source = open_source(location, split, labelled=False)
-    for preview in (location / entry.name for entry in source.entries if entry.name.endswith(f"/{PREVIEW}")):
-        if preview.with_name(MANIFEST).exists():
-            raise UserError(f"{location} is not itself a folder of samples. Did you mean {preview.parent}?")
+    source = open_source(location, split, None)
     # Folders come sorted by class. That would lower the Inception Score, and bias any subset.
     order = RowRandom.of(torch.arange(len(source.entries)), "scoring order").keys.argsort(stable=True).tolist()
     order = [index for index in order if source.entries[index].name not in leave_out]
     size = len(_read(source, location, crop, order[0], crop))
-    identity = fingerprint(source.location, source.entries, size, sorted(leave_out))
+    identity = partial(_source_identity, source, order, size)
     images = partial(_source_images, source, partial(_read, source, location, crop, size=size), order)
-    return ImageSet(location, len(order), size, identity, images, unreadable=partial(_unreadable, source, order))
+    return ImageSet(location, len(order), size, identity, images, check=partial(_check_source, source, order))
 
 
-def _unreadable(source: Source, order: list[int], count: int) -> str:
-    return source.unreadable(order[:count])
+def _source_identity(source: Source, order: list[int], size: int, count: int) -> str:
+    """In blocks of a usual shard's size, whose hashes are known already if the source has been encoded."""
+    blocks = list(batched(sorted(order[:count]), EncodeSettings().shard_size))
+    contents = []
+    with progress("Hashing images", len(blocks), show=len(blocks) > 20) as advance:
+        for block in blocks:
+            contents.append(remembered(source.stamp(block), partial(source.read_content, block)))
+            advance(1)
+    return fingerprint(contents, size, source.upright, len(order))
+
+
+def _check_source(source: Source, order: list[int], count: int) -> None:
+    if unreadable := source.unreadable(order[:count]):
+        raise _refusal(unreadable)
 
 
 def _source_images(
@@ -113,7 +135,7 @@ def _read(source: Source, location: Location, crop: int | None, index: int, size
                     f"{location / source.entries[index].name} is {image.width} x {image.height}, but samples must "
                     "be squares of one size. Give --size to crop them all as training images are cropped."
                 )
-            return centre_crop(image, size)
+            return centre_crop(image, size, upright=source.upright)
     except Unreadable as error:
         raise _refusal(str(error)) from None
 
@@ -140,7 +162,9 @@ def _from_npz(file: Location) -> ImageSet:
                 raise UserError(f"{file} has neither images, `arr_0`, nor statistics, `mu` and `sigma`.")
     except (zipfile.BadZipFile, ValueError, EOFError):
         raise UserError(f"{file} is not a whole .npz file. Give one, sample shards or a folder of images.") from None
-    return ImageSet(file, count, size, identity, partial(_npz_images, file), statistics=statistics)
+    return ImageSet(
+        file, count, size, partial(_of_the_whole, identity), partial(_npz_images, file), statistics=statistics
+    )
 
 
 def _npz_images(file: Location, count: int) -> Iterator[np.ndarray]:

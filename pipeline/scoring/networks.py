@@ -10,7 +10,8 @@ from torch import nn
 
 from dit.metrics import dinov2, inception
 from infra.errors import UserError
-from infra.storage.files import sha256_of
+from pipeline.identity.content import file_sha256, fingerprint
+from pipeline.identity.networks import config_identity
 from pipeline.settings.images import FidSettings
 
 STAND_IN = "stand-in"
@@ -29,13 +30,17 @@ class Network:
             weights = settings.weights or inception.fetch_weights()
             if not weights.is_file():
                 raise UserError(f"{weights} is not a file. Give the Inception weights from {inception.URL}.")
-            sha256 = sha256_of(weights)
+            sha256 = file_sha256(weights)
             return cls("inception" if sha256 == inception.SHA256 else STAND_IN, weights, sha256)
         hub_name, width = dinov2.MODELS[settings.features]
         weights = dinov2.fetch_weights(str(settings.weights or hub_name))
         if json.loads(weights.with_name("config.json").read_bytes()).get("hidden_size") != width:
             raise UserError(f"{weights.parent} is not {hub_name}, which --features {settings.features} stands for.")
-        return cls(settings.features, weights, sha256_of(weights))
+        return cls(settings.features, weights, file_sha256(weights))
+
+    @property
+    def identity(self) -> str:
+        return fingerprint(self.sha256, config_identity(self.weights.parent) if self.is_dinov2 else None)
 
     @property
     def is_dinov2(self) -> bool:

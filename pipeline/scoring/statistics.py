@@ -20,7 +20,8 @@ from infra.devices import cpu_cores
 from infra.errors import Fault
 from infra.storage.files import write_bytes
 from infra.telemetry.terminal import progress, say
-from pipeline.manifests import FORMAT_VERSION, fingerprint
+from pipeline.identity.code import current_code
+from pipeline.identity.content import fingerprint
 from pipeline.scoring.image_sets import ImageSet
 from pipeline.scoring.networks import Network
 from pipeline.settings.site import cache_folder
@@ -51,8 +52,8 @@ class Extractor:
     def of_samples(self, samples: ImageSet) -> Statistics:
         return self._extract("Samples", samples, samples.count, keep=samples.count)
 
-    def of_reference(self, reference: ImageSet, count: int) -> Statistics:
-        key = fingerprint(FORMAT_VERSION, reference.identity, count, self.network.sha256)
+    def of_reference(self, reference: ImageSet, count: int, identity: str) -> Statistics:
+        key = fingerprint(identity, count, self.network.identity, current_code().sources["dit/metrics"])
         cache = cache_folder() / f"{key}.safetensors"
         try:
             stored = load_file(cache)

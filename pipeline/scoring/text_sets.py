@@ -7,7 +7,8 @@ import numpy as np
 
 from infra.errors import UserError
 from infra.storage.files import Location
-from pipeline.manifests import fingerprint
+from pipeline.identity.content import fingerprint
+from pipeline.manifests import verify
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.texts import read_texts
 from pipeline.text import readers
@@ -28,6 +29,7 @@ def open_text_set(location: Location, column: str) -> TextSet:
         found = TextSet(texts, fingerprint(texts))
     else:
         manifest = ShardManifest.read_whole(location, "texts")
+        verify(location, manifest.shards, manifest.remedy, checksum=True)
         texts, tokens = map(list, zip(*read_texts(location, manifest), strict=True))
         found = TextSet(texts, manifest.identity, tokens, manifest.settings)
     if len(texts) < 2:

@@ -111,5 +111,5 @@ def _check_update(before: dict[str, Any], after: Any, adamw: AdamW) -> None:
     """The optimizer is compiled too. With no momentum, a weight moves by the rate against its gradient's sign."""
     expected = {name: -_RATE * g / (g.abs() + adamw.epsilon) for name, g in after["exp_avg"].items()}
     reference = Reference(expected, expected)
-    for part, share, what in (("raw", 1, "the update of {}"), ("ema", 1 - _EMA_DECAY, "the EMA's update of {}")):
+    for part, share, what in (("raw", 1, "the update of {}"), ("ema", 1 / (1 + _EMA_DECAY), "the EMA's update of {}")):
         reference.check({name: (after[part][name] - before[name].detach()) / share for name in expected}, what)

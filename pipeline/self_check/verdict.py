@@ -1,6 +1,5 @@
 """Which path a stage computes by, and why. A verdict is kept beside the compiled code, for the next start."""
 
-import hashlib
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -9,11 +8,10 @@ from typing import Any, Self
 import torch
 from pydantic import BaseModel
 
-import dit
-import infra
-import pipeline
 from infra.compiled import store
 from pipeline.choices import TunedPath
+from pipeline.identity.code import current_code
+from pipeline.identity.content import fingerprint
 from pipeline.settings.site import compiled_folder
 
 
@@ -45,11 +43,8 @@ class Verdict(BaseModel, frozen=True):
 
 def verdict_file(work: object) -> Path:
     """A verdict holds for one piece of work while the libraries and our code are unchanged."""
-    digest = hashlib.sha256(repr((work, torch.__version__)).encode(errors="surrogateescape"))
+    libraries = [str(torch.__version__)]
     for library in ("triton", "deepspeed"):
         with suppress(PackageNotFoundError):
-            digest.update(version(library).encode())
-    for package in (dit, infra, pipeline):
-        for file in sorted(Path(package.__path__[0]).rglob("*.py")):
-            digest.update(file.read_bytes())
-    return compiled_folder() / f"{digest.hexdigest()[:16]}.json"
+            libraries.append(version(library))
+    return compiled_folder() / f"{fingerprint(repr(work), libraries, current_code().sources)}.json"

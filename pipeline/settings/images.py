@@ -1,16 +1,24 @@
 """The settings of the stages that only images have."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from dit.models.config import PIXELS_PER_LATENT
 from dit.weights.native import DEFAULT_VAE
+from infra.storage.files import Location
 from pipeline.settings.base import AnyPath, LocalPath, Settings
 from pipeline.settings.splits import Split
 from pipeline.settings.tuned import Tuned
 
 ImageSize = Annotated[int, Field(gt=0, le=2048, multiple_of=PIXELS_PER_LATENT)]
+
+
+class Labelling(NamedTuple):
+    labels: Location | None = None
+    label_column: str | None = None
+    class_folders: bool = False
+    unlabelled: bool = False
 
 
 class EncodeSettings(Tuned):
@@ -20,6 +28,12 @@ class EncodeSettings(Tuned):
     """Which to take, of a source that holds several. Default: the training split."""
     labels: AnyPath | None = None
     """For ImageNet's flat validation set: the devkit, or Kaggle's CSV. Default: one that lies beside or above it."""
+    label_column: str | None = None
+    """The column or field that holds the labels. Default: `label` or the like, or the only ClassLabel."""
+    class_folders: bool = False
+    """The folders are the classes, whatever else the source records."""
+    unlabelled: bool = False
+    """All images are of one class, whatever folders or labels they have."""
     vae: str = DEFAULT_VAE
     """The VAE: a Hugging Face name or a folder."""
     precision: Literal["mixed", "fp32"] = "mixed"
@@ -30,6 +44,15 @@ class EncodeSettings(Tuned):
     """Leave out images that cannot be decoded, and list them in the manifest."""
     batch: PositiveInt | None = None
     """Views in one call of the VAE. Default: by device and size."""
+
+    @model_validator(mode="after")
+    def _one_source_of_labels(self) -> Self:
+        if len(given := [name for name, value in self.labelling()._asdict().items() if value]) > 1:
+            raise ValueError(f"`{given[0]}` and `{given[1]}` both say where the labels come from. Give one")
+        return self
+
+    def labelling(self) -> Labelling:
+        return Labelling(self.labels, self.label_column, self.class_folders, self.unlabelled)
 
 
 class FidSettings(Settings):

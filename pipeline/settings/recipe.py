@@ -6,8 +6,10 @@ from typing import Any
 from dit.models.config import PAPER_MODELS
 from infra.errors import UserError
 from infra.storage.files import Location
+from pipeline.identity.differences import flatten
 from pipeline.settings import protocols
 from pipeline.settings.base import AnyPath, Settings, merge, read_settings, validate
+from pipeline.settings.idle import idle_by_kind, idle_by_switches
 from pipeline.settings.images import EncodeSettings, FidSettings
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.site import Site
@@ -62,7 +64,23 @@ class RecipeFile(Recipe):
 
 
 def resolve(site: Site, name: str | None, flags: dict[str, Any]) -> Recipe:
-    return combine(site, [*recipe_layers(name, Path()), flags])
+    """Without a recipe's name, the flags are those of a single stage, which may be of either kind."""
+    recipe = combine(site, layers := [*recipe_layers(name, Path()), flags])
+    refuse_idle([recipe], layers, by_kind=bool(name))
+    return recipe
+
+
+def refuse_idle(recipes: list[Recipe], layers: list[dict[str, Any]], *, by_kind: bool = True) -> None:
+    """A setting of the layers that does nothing in any of the recipes. The site file serves all, and is no layer."""
+    given, defaults = [flatten(_expand_names(layer)) for layer in layers], flatten(Recipe().model_dump())
+    last = {name: number for number, layer in enumerate(given) for name in layer}
+    rules = [idle_by_switches(recipe) + (idle_by_kind(recipe) if by_kind else []) for recipe in recipes]
+    for name, number in last.items():
+        found = [[idle for idle in own if {name, name.partition(".")[0]} & set(idle.names)] for own in rules]
+        if all(found) and given[number][name] != defaults.get(name):
+            idle = found[0][-1]
+            if all(last.get(switch, -1) + idle.is_looped_over <= number for switch in idle.switches):
+                raise UserError(f"`{name}` {idle.reason}, so it would do nothing. Leave it out.")
 
 
 def recipe_layers(name: str | None, beside: Path) -> list[dict[str, Any]]:

@@ -64,7 +64,7 @@ class SampleSettings(Tuned):
         return interval
 
     def check_for_text(self, formulation: str) -> None:
-        self._refuse(("guidance", "guidance_interval", "classes", "npz"), "dit-", "images")
+        self._refuse(("guidance", "guidance_interval", "guided_channels", "labels", "classes", "npz"), "dit-", "images")
         if self.sampler == "heun":
             raise UserError("Heun's sampler is for models of images, and this is not one. Leave `sampler` out.")
         if formulation == "langflow" and self.sampler == "ddpm":
@@ -77,7 +77,7 @@ class SampleSettings(Tuned):
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise UserError(f"`{name}` is for models of {others}, and this is not one. Leave it out.")
 
-    def check_for_images(self, model: DiTConfig, *, can_guide: bool) -> None:
+    def check_for_images(self, model: DiTConfig, unseen_labels: tuple[int, ...]) -> None:
         self._refuse(("temperature", "length"), "langdit-", "text")
         classes, samplers = model.classes, SAMPLERS[model.objective]
         if self.sampler not in (None, *samplers):
@@ -88,9 +88,11 @@ class SampleSettings(Tuned):
             )
         if model.objective == "ddpm" and self.steps > _DDPM_STEPS:
             raise UserError(f"`steps` is {self.steps:,}, but a DiT's chain has only {_DDPM_STEPS:,}.")
-        if self.guidance != 1 and not can_guide:
+        if self.guidance != 1 and classes in unseen_labels:
             raise UserError(
                 "Guidance needs the null class, which a label dropout of 0 never trains. Use a guidance of 1."
             )
         if self.classes and max(self.classes) >= classes:
             raise UserError(f"--classes has {max(self.classes)}, but this model's labels run from 0 to {classes - 1}.")
+        if untrained := set(self.classes or ()) & set(unseen_labels):
+            raise UserError(f"--classes has {min(untrained)}, but this model is trained on no image of that class.")

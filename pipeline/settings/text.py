@@ -17,6 +17,7 @@ from dit.models.langdit_config import SWITCHES, Formulation, LangDiTConfig, Pres
 from dit.weights.native import DEFAULT_TOKENIZER
 from infra.errors import UserError
 from pipeline.settings.base import Settings, validate
+from pipeline.settings.splits import Split
 
 EMBEDDED_PROSE = Path("embedded:prose")
 EMBEDDED_TOKENIZER = "embedded:prose-bpe"
@@ -52,9 +53,11 @@ class TokenizeSettings(Settings):
     tokenizer: HubName = DEFAULT_TOKENIZER
     """A Hugging Face name or a folder."""
     column: str = "text"
-    """The field of JSON Lines, or the column of Parquet, that holds a document."""
+    """The field of JSON Lines, or the column of Parquet or Arrow, that holds a document."""
     documents: Literal["file", "line"] = "file"
-    """What a document is in a plain text file."""
+    """What a document is in a plain text file. A line that begins or ends with <|endoftext|> parts two as well."""
+    split: Split | Literal["all"] | None = None
+    """Which files to take, of a folder that holds several splits. Default: the training split."""
     validation_documents: NonNegativeInt | None = None
     """How many of the last documents to set aside. Default: a twentieth, but at most 100,000."""
     shard_bytes: PositiveInt = 64_000_000

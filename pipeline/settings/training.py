@@ -1,5 +1,6 @@
 """The settings of a DiT, and of training any model."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
@@ -91,9 +92,9 @@ class TrainSettings(Tuned):
     clip_norm: PositiveFloat | None = None
     """Clip the gradient to this norm. Default: no clipping."""
     ema_decay: Share = 0.9999
-    """The EMA averages about the last 1 / (1 - decay) steps."""
+    """The EMA averages about the last 1 / (1 - decay) steps, or in a shorter run all of them."""
     ema_ramp: bool = False
-    """After update n the decay is at most (1 + n) / (10 + n), so that a short run's EMA leaves its initial weights."""
+    """After update n the decay is at most (1 + n) / (10 + n), so that the EMA is mostly of the last tenth of a run."""
     label_dropout: Annotated[float, Field(ge=0, le=1)] = 0.1
     """How often the null class replaces the label, which is what makes guidance possible."""
     times: Literal["uniform", "logit-normal"] = "uniform"
@@ -159,6 +160,11 @@ class TrainSettings(Tuned):
             return None
         blocks = self.routing_blocks or (2, model.depth - 4)
         return Routing(range(*blocks), round(model.tokens * (1 - self.routing_share)))
+
+    def unseen_labels(self, present: Iterable[int], classes: int) -> tuple[int, ...]:
+        """Those that training never shows the model. The null label is the one after the classes."""
+        seen = {*(present if self.label_dropout < 1 else ()), *([classes] if self.label_dropout else ())}
+        return tuple(label for label in range(classes + 1) if label not in seen)
 
     def saves_at(self, step: int) -> bool:
         periods = (self.checkpoint_every, self.snapshot_every, self.score_every, self.steps)

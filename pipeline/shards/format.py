@@ -9,7 +9,8 @@ import numpy as np
 from infra.errors import UserError
 from infra.storage.files import Location
 from pipeline.folders import SETTINGS
-from pipeline.manifests import MANIFEST, FileRecord, Kind, Manifest, Stored, fingerprint, verify
+from pipeline.identity.content import fingerprint
+from pipeline.manifests import MANIFEST, FileRecord, Kind, Manifest, Stored, verify, verify_rewritten
 
 INDEX_ROW = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4"), ("label", "<i4")])
 """An example's main member (its moments or its PNG): where it lies in the tar, and its checksum."""
@@ -46,6 +47,7 @@ class ShardManifest(Manifest, frozen=True):
     count: int
     classes: list[str] | None = None
     """Names by label."""
+    stamps: dict[str, str] = {}  # noqa: RUF012
 
     @classmethod
     def read(cls, folder: Location, kind: Kind) -> Self:
@@ -65,11 +67,12 @@ class ShardManifest(Manifest, frozen=True):
 
     @classmethod
     def read_whole(cls, folder: Location, kind: Kind) -> Self:
-        """For a score: every shard is there and sound, and no other is."""
+        """For a score: every shard is there, and no other is. `verify` them before a long use."""
         manifest = cls.read(folder, kind)
         if strays := {file.name for file in folder.glob("[!.]*.tar")} - {shard.name for shard in manifest.shards}:
             raise UserError(f"{folder / min(strays)} is not in the manifest, so it is of other samples. Move it away.")
-        verify(folder, manifest.shards, manifest.remedy, checksum=True)
+        verify(folder, manifest.shards, manifest.remedy, checksum=False)
+        verify_rewritten(folder, manifest.shards, manifest.remedy)
         return manifest
 
     def split(self, validation: bool) -> list[FileRecord]:
@@ -77,6 +80,7 @@ class ShardManifest(Manifest, frozen=True):
 
     @property
     def identity(self) -> str:
+        """Of the bytes."""
         return fingerprint([shard.sha256 for shard in self.shards])
 
     @property

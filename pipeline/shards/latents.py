@@ -5,10 +5,25 @@ The views are the image and its mirror image; the moments are the posterior's me
 
 import numpy as np
 
-from pipeline.shards.format import to_npy
+from dit.weights.native import Latents
+from pipeline.identity.content import fingerprint
+from pipeline.shards.format import ShardManifest, to_npy
 from pipeline.shards.reader import ShardReader
 
 VIEWS, MOMENTS = 2, 2
+
+
+def identity(shards: ShardManifest) -> str | None:
+    """Of the images and how they were encoded, not of the bytes: purged shards can be remade on other hardware."""
+    settings, made_from = shards.settings, [(shard.content, shard.skipped) for shard in shards.shards]
+    if not all(content for content, _ in made_from):
+        return None  # format 1
+    how = [settings[name] for name in ("size", "scale", "upright", "inputs")]
+    return fingerprint(settings["source"]["file_names"], settings["source"]["class_names"], how, made_from)
+
+
+def described(shards: ShardManifest) -> Latents:
+    return Latents(**{name: shards.settings.get(name) for name in ("vae", "vae_as_typed", "encoder", "scale")})
 
 
 def to_payload(moments: np.ndarray) -> bytes:

@@ -9,16 +9,20 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from infra.background import ahead
+from infra.errors import UserError
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
-from infra.storage.files import Location, atomic, read_json, remove_tree, sizes_in, write_json
+from infra.storage.files import Location, atomic, read_json, remove_tree, statuses_in, write_json
 from infra.storage.lease import HEARTBEAT_SECONDS, InUse, Lease
+from infra.telemetry.terminal import progress
 from pipeline.folders import RECEIPTS, Output, Share
-from pipeline.manifests import MANIFEST, FileRecord
+from pipeline.identity.content import remembered
+from pipeline.manifests import MANIFEST, FileRecord, verify_rewritten
 from pipeline.shards.format import INDEX_ROW, PAYLOADS, VALIDATION, Example, ShardManifest, index_name, shard_name
 
 Guard = Lease | Share
@@ -55,10 +59,40 @@ class Pieces:
         """By name, the finished files that are still there at their full size."""
         # Receipts first: whoever commits writes the manifest before it removes them.
         receipts = list(ahead(partial(read_json, default=[]), _receipts(self.folder), threads=8, depth=16))
-        records = self.manifest().files if (self.folder / MANIFEST).is_file() else []
+        records = []
+        if (self.folder / MANIFEST).is_file():
+            manifest = self.manifest()
+            records = [each.model_copy(update={"stamp": manifest.stamps.get(each.name)}) for each in manifest.files]
         records += [FileRecord(**record) for receipt in receipts for record in receipt]
-        newest, sizes = {record.name: record for record in records}, sizes_in(self.folder)
+        newest = {record.name: record for record in records}
+        sizes = {name: status.st_size for name, status in statuses_in(self.folder).items()}
         return {name: record for name, record in newest.items() if sizes.get(name) == record.size}
+
+    def check(self) -> None:
+        """Refuse a folder of other settings or inputs, or one with a file that has been tampered with."""
+        self.output.check()
+        if (self.folder / MANIFEST).is_file():
+            manifest, present = self.manifest(), {(each.name, each.sha256) for each in self.records().values()}
+            standing = (each for each in manifest.files if (each.name, each.sha256) in present)
+            verify_rewritten(self.folder, standing, manifest.remedy)
+
+    def check_content(self, source: str, stamp: Callable[[int], str], content: Callable[[int], str]) -> None:
+        """Refuse a shard whose part of the source has changed. That is read only if its stamp is a new one."""
+        records = self.records()
+        made = {piece: record for piece in range(len(self)) if (record := records.get(self.name(piece)))}
+        stamps = {piece: stamp(piece) for piece, record in made.items() if record.content}
+        doubtful = [piece for piece in stamps if stamps[piece] != made[piece].stamp]
+        with progress("Comparing shards with their source", len(doubtful), show=len(doubtful) > 20) as advance:
+            for piece in doubtful:
+                if remembered(stamps[piece], partial(content, piece)) != made[piece].content:
+                    raise self.outdated(piece, source)
+                advance(1)
+
+    def outdated(self, piece: int, source: str) -> UserError:
+        return UserError(
+            f"Files in {source} have changed since {self.folder / self.name(piece)} was made from them. "
+            "Delete that shard to have it remade, or choose another folder."
+        )
 
     def missing(self) -> list[int]:
         done = self.records().keys()
@@ -98,9 +132,9 @@ class Pieces:
         piece: int,
         examples: Iterable[Example],
         guard: Guard,
-        inputs: str | None = None,
-        skipped: Sequence[str] = (),
+        made_from: Callable[[], dict[str, Any]] = dict,
     ) -> None:
+        """`made_from` gives more fields for the shard's record. It is called once the examples are written."""
         from webdataset import TarWriter
 
         name, member = self.name(piece), PAYLOADS[self.output.kind]
@@ -118,7 +152,7 @@ class Pieces:
                 own["offset"] += offset
             table = np.concatenate([np.empty(0, INDEX_ROW), *rows])
             text = {"tokens": tokens, "documents": int(table["label"].sum())} if tokens else {}
-            shard = FileRecord.of(name, file, count=len(rows), inputs=inputs, skipped=skipped, **text)
+            shard = FileRecord.of(name, file, count=len(rows), **made_from(), **text)
             guard.check()
         with atomic(self.folder / index_name(name)) as file:
             np.save(file, table)
@@ -129,10 +163,11 @@ class Pieces:
         """The manifest of all pieces, not yet written."""
         records = self.records()
         shards = [records[self.name(piece)] for piece in range(len(self))]
+        indexes = [records[index_name(shard.name)] for shard in shards]
         return ShardManifest(
-            kind=self.output.kind,
-            settings=self.output.settings,
-            files=[*shards, *(records[index_name(shard.name)] for shard in shards)],
+            **dict(self.output.stored()),
+            files=[shard.model_copy(update={"stamp": None}) for shard in shards] + indexes,
+            stamps={shard.name: shard.stamp for shard in shards if shard.stamp},
             count=sum(shard.count or 0 for shard in shards),
             classes=classes,
         )

@@ -1,21 +1,20 @@
 """Images in tars and zips: class folders, ImageNet's tar of tars, and webdataset shards."""
 
 import posixpath
-from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import pairwise
 from typing import Self
 
 import numpy as np
-from PIL import Image
 
 from infra.errors import UserError
-from infra.storage.files import Location
+from infra.storage.files import Location, version_of
 from infra.storage.ranges import RangeReader
 from pipeline.sources import imagenet
 from pipeline.sources.contents import Contents, contents_of
 from pipeline.sources.members import Member, read_member
-from pipeline.sources.pixels import Unreadable, open_image
+from pipeline.sources.pixels import Unreadable
+from pipeline.sources.side_files import Row
 from pipeline.sources.source import NO_LABEL, Entry, PackedSource
 from pipeline.sources.splits import KAGGLE, Chooser
 
@@ -26,7 +25,7 @@ class ArchiveSource(PackedSource):
     """A place is a `Member` without its name."""
 
     @classmethod
-    def of(cls, location: str, files: dict[str, Location], chooser: Chooser) -> Self:
+    def of(cls, location: str, files: dict[str, Location], chooser: Chooser) -> tuple[Self, list[Row]]:
         contents = contents_of(files)
         names, rows = _unwrapped(contents, chooser, location)
         if (contents.labels == NO_LABEL).all():
@@ -38,8 +37,10 @@ class ArchiveSource(PackedSource):
                 if name == following and "/" in name:
                     raise UserError(f"{location} holds {name} twice. Give only one copy.")
         places = contents.places[rows]
-        entries = list(map(Entry, names, contents.labels[rows].tolist(), places[:, 1].tolist()))
-        return cls(location, entries, [], list(files.values()), places)
+        versions = np.array([version_of(file.stat()) for file in files.values()])[places[:, 0]].tolist()
+        entries = list(map(Entry, names, contents.labels[rows].tolist(), places[:, 1].tolist(), versions))
+        recorded = [contents.rows[row] for row in rows] if contents.rows else []
+        return cls(location, entries, [], list(files.values()), places), recorded
 
     @cached_property
     def _reader(self) -> RangeReader:
@@ -48,15 +49,18 @@ class ArchiveSource(PackedSource):
     def __getstate__(self) -> dict:
         return {name: value for name, value in vars(self).items() if name != "_reader"}
 
-    def open(self, index: int) -> AbstractContextManager[Image.Image]:
+    def title(self, index: int) -> str:
+        return f"{self.files[self.places[index, 0]]}: {self.entries[index].name}"
+
+    def read(self, index: int) -> bytes:
         number, *place = self.places[index].tolist()
         file, member = self.files[number], Member(self.entries[index].name, *place)
         try:
             if max(member.size, member.stored_size) > LARGEST_IMAGE_BYTES:
                 raise ValueError(f"it is over {LARGEST_IMAGE_BYTES // 2**20} MiB")
-            return open_image(f"{file}: {member.name}", read_member(self._reader, file, member))
+            return read_member(self._reader, file, member)
         except ValueError as error:
-            raise Unreadable(f"{file}: {member.name} ({error})") from None
+            raise Unreadable(f"{self.title(index)} ({error})") from None
 
 
 def _unwrapped(contents: Contents, chooser: Chooser, place: str) -> tuple[list[str], np.ndarray]:

@@ -1,29 +1,32 @@
 """The images in a set of archives. A tar has no table of contents, so each takes a read, and they are cached."""
 
+import json
 import os
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from infra.background import ahead
 from infra.errors import Fault, UserError
 from infra.storage.files import Location, atomic
+from infra.storage.ranges import RangeReader
 from infra.telemetry.terminal import progress, say
-from pipeline.manifests import fingerprint
+from pipeline.identity.content import fingerprint, stamp_of
 from pipeline.settings.site import cache_folder
 from pipeline.sources import imagenet
 from pipeline.sources.listing import IMAGE_SUFFIXES, is_visible
-from pipeline.sources.members import Member, tar_members, zip_members
+from pipeline.sources.members import IN_A_TAR, Member, read_member, tar_members, zip_members
+from pipeline.sources.side_files import PROBLEM, Row, rows_of, webdataset_key
 from pipeline.sources.source import NO_LABEL
 
 _ARCHIVES = (".tar", ".zip")
 _READERS = 16
 _LONGEST_LABEL_BYTES = 18
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
 class Contents(NamedTuple):
@@ -31,6 +34,8 @@ class Contents(NamedTuple):
     labels: np.ndarray
     places: np.ndarray
     """For each image, the number of its archive, and its `Member` without the name."""
+    rows: list[Row]
+    """For each image, what side files record of it. Empty if they record nothing of any."""
 
 
 class _Part(NamedTuple):
@@ -45,18 +50,20 @@ class _Part(NamedTuple):
 
 
 def contents_of(files: dict[str, Location]) -> Contents:
-    versions = [(name, str(file), (status := file.stat()).st_size, status.st_mtime_ns) for name, file in files.items()]
-    cache = cache_folder() / "contents" / f"{fingerprint(_CACHE_VERSION, versions)}.npz"
+    cache = cache_folder() / "contents" / f"{fingerprint(_CACHE_VERSION, list(files), stamp_of(*files.values()))}.npz"
     with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(cache) as stored:
-        return Contents(os.fsdecode(stored["names"].tobytes()).split("\0")[:-1], stored["labels"], stored["places"])
+        names = os.fsdecode(stored["names"].tobytes()).split("\0")[:-1]
+        return Contents(names, stored["labels"], stored["places"], json.loads(stored["rows"].tobytes()))
     found = _read([_whole(number, name, file) for number, (name, file) in enumerate(files.items())])
     names = [name for each in found for name in each.names]
     labels, places = np.concatenate([each.labels for each in found]), np.concatenate([each.places for each in found])
+    has_rows = any(each.rows for each in found)
+    rows = [row for each in found for row in each.rows or [{}] * len(each.names)] if has_rows else []
+    texts = {"names": os.fsencode("\0".join([*names, ""])), "rows": json.dumps(rows, default=str).encode()}
+    arrays: dict[str, Any] = {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
     with suppress(Fault), atomic(cache) as file:
-        np.savez(
-            file, names=np.frombuffer(os.fsencode("\0".join([*names, ""])), np.uint8), labels=labels, places=places
-        )
-    return Contents(names, labels, places)
+        np.savez(file, labels=labels, places=places, **arrays)
+    return Contents(names, labels, places, rows)
 
 
 def _whole(number: int, name: str, file: Location) -> _Part:
@@ -82,35 +89,53 @@ def _list(part: _Part) -> tuple[Contents, list[_Part]]:
         listed = zip_members(stream, place) if is_zip else tar_members(stream, start, start + size, place)
         members = [member for member in listed if is_visible(member.name)]
         labels = {
-            _key(each.name): _label(each, stream, place)
+            webdataset_key(each.name): _label(each, stream, place)
             for each in members
             if each.name.endswith(".cls") and not is_zip
         }
-    images = [member for member in members if member.name.lower().endswith(IMAGE_SUFFIXES)]
+        images = [member for member in members if member.name.lower().endswith(IMAGE_SUFFIXES)]
+        rows = [] if labels else _rows(file, stream, images, members, place)
     tars = [member for member in members if member.name.endswith(_ARCHIVES)]
     if deep := [each.name for each in tars if within or is_zip or each.name.endswith(".zip")]:
         raise UserError(
             f"{place}: {deep[0]} is nested too deeply: only tars directly inside a tar are read. Unpack it first."
         )
-    if labels and len({_key(each.name) for each in images}) < len(images):
+    if labels and len({webdataset_key(each.name) for each in images}) < len(images):
         raise UserError(f"{place} has samples of several images, so it is not clear which the label is of.")
     if not (number or within):
         _tell_of_others(place, (each.name for each in members))
-    own_labels = np.array([labels.get(_key(each.name), NO_LABEL) if labels else NO_LABEL for each in images], np.int64)
+    own_labels = np.array(
+        [labels.get(webdataset_key(each.name), NO_LABEL) if labels else NO_LABEL for each in images], np.int64
+    )
     places = np.array([(number, *each[1:]) for each in images], np.int64).reshape(-1, len(Member._fields))
     inner = [_Part(number, file, f"{each.name[:-4]}/", within=each) for each in tars]
-    return Contents([folder + each.name for each in images], own_labels, places), inner
+    return Contents([folder + each.name for each in images], own_labels, places, rows), inner
 
 
 def _tell_of_others(place: str, names: Iterable[str]) -> None:
-    if others := [name for name in names if not name.lower().endswith((*IMAGE_SUFFIXES, *_ARCHIVES, ".cls", ".json"))]:
+    if others := [
+        name
+        for name in names
+        if not name.lower().endswith((*IMAGE_SUFFIXES, *_ARCHIVES, ".cls", ".json", ".csv", ".jsonl"))
+    ]:
         say(f"Passed over {len(others):,} files in {place} that are not named as images, such as {others[0]}.")
 
 
-def _key(name: str) -> str:
-    """webdataset's: up to the first dot of the last part."""
-    folder, slash, last = name.rpartition("/")
-    return folder + slash + last.partition(".")[0]
+def _rows(file: Location, stream: IO[bytes], images: list[Member], members: list[Member], place: str) -> list[Row]:
+    others = {each.name: each for each in members if not each.name.lower().endswith(IMAGE_SUFFIXES)}
+
+    def read(names: list[str]) -> Iterator[bytes]:
+        reader = RangeReader() if names else None
+        for member in map(others.__getitem__, names):
+            stream.seek(member.offset)
+            yield (
+                read_member(reader, file, member) if reader and member.method != IN_A_TAR else stream.read(member.size)
+            )
+
+    try:
+        return rows_of([each.name for each in images], others, read, place)
+    except (UserError, ValueError) as problem:  # it matters only if the labels turn out to be wanted from there
+        return [{PROBLEM: str(problem)}] * len(images)
 
 
 def _label(member: Member, stream: IO[bytes], place: str) -> int:

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
+from infra.storage.files import version_of
 from pipeline.settings.site import EMBEDDED_SOURCE
 from pipeline.sources.source import DATA, Entry, Source
 
@@ -17,9 +18,13 @@ class EmbeddedSource(Source):
 
     @classmethod
     def load(cls) -> Self:
-        with np.load(DATA / "fashion-mnist.npz") as stored:
-            entries = [Entry(f"fashion-{index:04d}", label) for index, label in enumerate(stored["labels"].tolist())]
+        with np.load(file := DATA / "fashion-mnist.npz") as stored:
+            labels, version = enumerate(stored["labels"].tolist()), version_of(file.stat())
+            entries = [Entry(f"fashion-{index:04d}", label, 0, version) for index, label in labels]
             return cls(str(EMBEDDED_SOURCE), entries, stored["classes"].tolist(), stored["images"])
 
-    def open(self, index: int) -> AbstractContextManager[Image.Image]:
+    def read(self, index: int) -> bytes:
+        return self.images[index].tobytes()
+
+    def open(self, index: int, content: bytes | None = None) -> AbstractContextManager[Image.Image]:
         return nullcontext(Image.fromarray(self.images[index]))

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from PIL import Image
 
 from infra.storage.files import locate
-from pipeline.sources.pixels import open_image
+from pipeline.sources.pixels import open_image, reading
 from pipeline.sources.source import Source
 
 
@@ -14,5 +14,9 @@ class FolderSource(Source):
     def has_cheap_headers(self) -> bool:
         return not self.is_remote
 
-    def open(self, index: int) -> AbstractContextManager[Image.Image]:
-        return open_image(locate(self.location) / self.entries[index].name)
+    def read(self, index: int) -> bytes:
+        with reading(self.title(index)):
+            return (locate(self.location) / self.entries[index].name).read_bytes()
+
+    def open(self, index: int, content: bytes | None = None) -> AbstractContextManager[Image.Image]:
+        return open_image(locate(self.location) / self.entries[index].name, content)

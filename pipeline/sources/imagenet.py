@@ -31,6 +31,12 @@ def labels() -> dict[str, int]:
     return {wnid: label for label, wnid in enumerate(classes())}
 
 
+def is_named_so(path: str) -> bool:
+    """By its own name, or by a folder's."""
+    *folders, name = path.split("/")
+    return name.startswith("ILSVRC2012_") or bool(TRAINING_NAME.match(name)) or any(map(labels().__contains__, folders))
+
+
 def find_validation_labels(images: Location, archives: list[Location]) -> Location:
     """Kaggle's lie four folders above the images, which may be inside the same zip."""
     folders = [images.absolute(), images.resolve()]  # beside a link, or beside what it leads to

@@ -1,30 +1,99 @@
-"""Where a source's labels come from: numbers stored with the images, class folders, ImageNet's names, or nowhere."""
+"""Where a source's labels come from: what is recorded with the images, class folders, ImageNet's names, or nowhere."""
 
 import os
+import re
+from collections.abc import Callable
 from dataclasses import replace
 
 from infra.errors import UserError
 from infra.storage.files import Location
 from infra.telemetry.terminal import say
+from pipeline.settings.images import Labelling
 from pipeline.sources import imagenet
+from pipeline.sources.fields import Fields
 from pipeline.sources.source import NO_LABEL, Entry, PackedSource, Source
 from pipeline.sources.splits import not_classes, split_of
 
 MOST_CLASSES = 1_000_000
+_NO_CLASS = "unlabelled"
+_STORAGE_FOLDER = re.compile(r"(part|shard|chunk|batch|split|vol|volume|images?|data)[-_ ]?\d+|\d+-\d+", re.IGNORECASE)
+_RUNS_OF_FILES = (100, 1000, 10_000, 100_000)
 Labelled = tuple[list[int], list[str]]
 """Each image's label, and the names of the classes."""
 
 
-def with_labels(source: Source, location: Location, file: Location | None) -> Source:
-    entries = source.entries
-    if file or not (source.has_stored_labels or _has_class_folders(entries)):
-        labels, classes = _by_name(source, location, file)
+def with_labels(source: Source, location: Location, asked: Labelling, fields: Callable[[], Fields]) -> Source:
+    if asked.unlabelled:
+        return unlabelled(source)
+    if asked.class_folders:
+        labels, classes = _by_folder(source.entries, location)
+    elif asked.labels:
+        labels, classes = _by_name(source, location, asked.labels)
+    elif any(entry.label != NO_LABEL for entry in source.entries):
+        if asked.label_column not in (None, "cls"):
+            raise UserError(f"The labels of {location} are in its .cls files. Leave --label-column out.")
+        labels, classes = _numbered(source.entries, [], location)
     else:
-        labels, classes = _stored(source, location) if source.has_stored_labels else _by_folder(entries, location)
-    labelled = [
-        Entry(entry.name, label, entry.size, entry.modified_ns) for entry, label in zip(entries, labels, strict=True)
-    ]
-    return replace(source, entries=labelled, classes=classes)
+        labels, classes = _recorded_or_implied(source, location, asked.label_column, fields())
+    return replace(source, entries=_labelled(source.entries, labels), classes=classes)
+
+
+def unlabelled(source: Source) -> Source:
+    return replace(source, entries=_labelled(source.entries, [0] * len(source.entries)), classes=[_NO_CLASS])
+
+
+def _labelled(entries: list[Entry], labels: list[int]) -> list[Entry]:
+    return [Entry(entry.name, label, entry.size, entry.version) for entry, label in zip(entries, labels, strict=True)]
+
+
+def _recorded_or_implied(source: Source, location: Location, asked: str | None, fields: Fields) -> Labelled:
+    entries, has_folders = source.entries, _has_class_folders(source.entries)
+    if column := fields.label_column(asked):
+        values = fields.labels(column)
+        if any(isinstance(value, str) for value in values):
+            return _named(entries, values, location)
+        numbers = [max(int(value), NO_LABEL) if value is not None else NO_LABEL for value in values]
+        if max(numbers) > NO_LABEL:
+            return _numbered(_labelled(entries, numbers), fields.class_names.get(column, []), location)
+        return _by_name(source, location, None)
+    if possible := fields.possible_labels():
+        raise UserError(
+            f"It is not clear where the labels of {location} are: they may be in {' or '.join(possible[:5])}. "
+            f"Give --label-column {possible[0]}{', --class-folders' * has_folders} or --unlabelled."
+        )
+    if not has_folders:
+        return _by_name(source, location, None)
+    if _are_for_storage(entries):
+        raise UserError(
+            f"The folders of {location}, such as {entries[-1].name.partition('/')[0]}, seem only to share out "
+            "its files. Give --unlabelled if so, or --class-folders if they are classes."
+        )
+    return _by_folder(entries, location)
+
+
+def _are_for_storage(entries: list[Entry]) -> bool:
+    """They are called part0 and so on, or a file's number says which it is in, as 01000/01234.png does."""
+    folders = {entry.name.partition("/")[0] for entry in entries}
+    if len(folders) < 2 or not all(map(str.isdecimal, folders)):
+        return len(folders) > 1 and all(map(_STORAGE_FOLDER.fullmatch, folders))
+    numbered = ((entry.name.partition("/")[0], re.search(r"\d+$", _stem(entry))) for entry in entries)
+    pairs = [(int(folder), int(found[0])) for folder, found in numbered if found]
+    return len(pairs) == len(entries) and any(
+        all(folder in (number // run, number - number % run) for folder, number in pairs) for run in _RUNS_OF_FILES
+    )
+
+
+def _named(entries: list[Entry], values: list, location: Location) -> Labelled:
+    if None in values:
+        raise _lacks_a_label(entries[values.index(None)], location)
+    if set(values) <= imagenet.labels().keys():
+        return [imagenet.labels()[value] for value in values], list(imagenet.classes().values())
+    labels = {name: label for label, name in enumerate(sorted(set(values)))}
+    return [labels[value] for value in values], list(labels)
+
+
+def _lacks_a_label(entry: Entry, location: Location) -> UserError:
+    return UserError(f"In {location}, {entry.name} has no label, but others have. Give it one, or give --unlabelled.")
 
 
 def _has_class_folders(entries: list[Entry]) -> bool:
@@ -38,15 +107,15 @@ def _has_class_folders(entries: list[Entry]) -> bool:
     return any("/" in entry.name for entry in entries)
 
 
-def _stored(source: Source, location: Location) -> Labelled:
-    labels = [entry.label for entry in source.entries]
+def _numbered(entries: list[Entry], names: list[str], location: Location) -> Labelled:
+    labels = [entry.label for entry in entries]
     if min(labels) == NO_LABEL:
-        raise UserError(f"In {location}, {source.entries[labels.index(NO_LABEL)].name} has no label, but others have.")
-    if max(labels) >= (len(source.classes) or MOST_CLASSES):
+        raise _lacks_a_label(entries[labels.index(NO_LABEL)], location)
+    if max(labels) >= (len(names) or MOST_CLASSES):
         raise UserError(f"{location} has the label {max(labels):,}. Labels must count the classes from 0.")
-    if len(source.classes) in (0, len(imagenet.classes())) and _are_imagenets(source.entries):
+    if len(names) in (0, len(imagenet.classes())) and _are_imagenets(entries):
         return labels, list(imagenet.classes().values())
-    return labels, source.classes or [str(label) for label in range(max(labels) + 1)]
+    return labels, names or [str(label) for label in range(max(labels) + 1)]
 
 
 def _are_imagenets(entries: list[Entry]) -> bool:
@@ -75,7 +144,7 @@ def _by_name(source: Source, location: Location, file: Location | None) -> Label
     if all(imagenet.TRAINING_NAME.match(name) and name[:9] in imagenet.labels() for name in names):
         return [imagenet.labels()[name[:9]] for name in names], classes
     say(f"{location} has no class folders or labels, so all its images are of one class.")
-    return [0] * len(names), ["unlabelled"]
+    return [0] * len(names), [_NO_CLASS]
 
 
 def _by_folder(entries: list[Entry], location: Location) -> Labelled:
@@ -99,7 +168,7 @@ def _check_layout(location: Location, groups: dict[str, list[Entry]]) -> None:
     if "" in groups:
         raise UserError(
             f"{location / groups[''][0].name} is in no class folder, but other images are. "
-            "Give the folder that holds one folder for each class, with every image inside one of them."
+            "Give the folder that holds one folder for each class, with every image in one of them, or --unlabelled."
         )
     nested = [name for name, group in groups.items() if _has_several_folders(group)]
     named = [name for name in groups if split_of(name)]
@@ -109,7 +178,7 @@ def _check_layout(location: Location, groups: dict[str, list[Entry]]) -> None:
     if len(groups) == 1 and nested:
         raise UserError(
             f"{location} holds one folder, which holds several. If those are the classes, give {location / nested[0]}. "
-            "If all its images are of one class, move them out of their subfolders."
+            "If all its images are of one class, give --unlabelled."
         )
 
 

@@ -8,17 +8,28 @@ from pathlib import Path
 
 from infra.background import ahead
 from infra.errors import UserError
-from infra.storage.files import Location
+from infra.storage.files import Location, version_of
 from infra.storage.s3 import S3Path
+from pipeline.folders import SETTINGS, is_our_folder
 from pipeline.sources.pixels import Unreadable, open_image
-from pipeline.sources.source import Entry
+from pipeline.sources.source import NO_LABEL, Entry
 
 # A file named like this is an image even if it does not open: it must be reported, not passed over.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif", ".jxl", ".tga", ".exr", ".psd", ".dng"),
 )
-_OTHER_SUFFIXES = (".xml", ".json", ".csv", ".cls", ".tar", ".zip", ".parquet")  # too many, or too large, to try
+_OTHER_SUFFIXES = (
+    ".xml",
+    ".json",
+    ".csv",
+    ".cls",
+    ".tar",
+    ".zip",
+    ".parquet",
+    ".arrow",
+)  # too many, or too large, to try
+DEEPEST = 100
 _HIDDEN = re.compile(r"/(\.|(thumbs\.db|desktop\.ini|__macosx|@eadir|lost\+found)(/|$))", re.IGNORECASE)
 
 
@@ -33,8 +44,17 @@ def list_images(root: Location) -> tuple[list[Entry], list[Entry]]:
     return images, others
 
 
-def list_files(root: Location) -> Iterator[Entry]:
-    return _on_s3(root) if isinstance(root, S3Path) else _on_disk(root)
+def list_files(root: Location) -> list[Entry]:
+    """Of a folder that one of our stages wrote there, only its settings: the rest is no part of the data."""
+    entries = list(_on_s3(root) if isinstance(root, S3Path) else _on_disk(root))
+    if ours := tuple(f"{folder}/" for folder in our_folders(root, entries)):
+        return [each for each in entries if not each.name.startswith(ours) or each.name.endswith(f"/{SETTINGS}")]
+    return entries
+
+
+def our_folders(root: Location, entries: list[Entry]) -> list[str]:
+    folders = (entry.name.removesuffix(f"/{SETTINGS}") for entry in entries if entry.name.endswith(f"/{SETTINGS}"))
+    return [folder for folder in folders if is_our_folder(root / folder)]
 
 
 def is_visible(path: str) -> bool:
@@ -44,14 +64,14 @@ def is_visible(path: str) -> bool:
 def _on_s3(root: S3Path) -> Iterator[Entry]:
     for name, status in sorted(root.listing(deep=True).items(), key=lambda item: item[0].split("/")):
         if status and is_visible(name):
-            yield Entry(name, 0, *status)
+            yield Entry(name, NO_LABEL, status.st_size, version_of(status))
 
 
 def _on_disk(root: Path) -> Iterator[Entry]:
     def entries_in(item: os.DirEntry) -> list[Entry]:
         files = _walk(item, item.name, (str(root),))
         statuses = ((name, file.stat(follow_symlinks=file.is_file())) for name, file in files)
-        return [Entry(name, 0, status.st_size, status.st_mtime_ns) for name, status in statuses]
+        return [Entry(name, NO_LABEL, status.st_size, version_of(status)) for name, status in statuses]
 
     for entries in ahead(entries_in, _children(str(root)), threads=8, depth=32):
         yield from entries  # a broken link among them is reported when it is opened
@@ -68,6 +88,8 @@ def _walk(item: os.DirEntry, name: str, parents: tuple[str, ...]) -> Iterator[tu
             raise UserError(f"{item.path} is a link to nothing, and may stand for a class. Repair or remove it.")
         yield name, item
         return
+    if len(parents) > DEEPEST:
+        raise UserError(f"{parents[0]} has folders over {DEEPEST} deep, in {name.partition('/')[0]}. Flatten them.")
     target = os.path.realpath(item.path)
     if target in parents:
         raise UserError(f"{item.path} is a link to a folder that contains it. Remove the link.")

@@ -1,37 +1,55 @@
 """From a path to a listed source, in whatever form its images came."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
+from infra.background import ahead
 from infra.errors import UserError
-from infra.storage.files import Location
+from infra.storage.files import Location, subfolders_and_files
 from infra.telemetry.terminal import say
+from pipeline.folders import is_our_folder
+from pipeline.results.paper import IMAGENET_IMAGES
+from pipeline.settings.images import Labelling
 from pipeline.settings.site import EMBEDDED_SOURCE
-from pipeline.settings.splits import Split
+from pipeline.settings.splits import Split, splits_in
+from pipeline.sources import imagenet
 from pipeline.sources.archives import ArchiveSource
 from pipeline.sources.completeness import check_fully_unpacked, check_whole_set
 from pipeline.sources.embedded import EmbeddedSource
+from pipeline.sources.fields import Fields
 from pipeline.sources.folders import FolderSource
-from pipeline.sources.labels import with_labels
-from pipeline.sources.listing import list_images
-from pipeline.sources.parquet import ParquetSource
-from pipeline.sources.source import Source
-from pipeline.sources.splits import MOST_ILLUSTRATIONS, PACKS, Chooser
+from pipeline.sources.labels import unlabelled, with_labels
+from pipeline.sources.listing import list_images, our_folders
+from pipeline.sources.rows import RowSource
+from pipeline.sources.side_files import PROBLEM, Row, is_standard, rows_of
+from pipeline.sources.source import Entry, Source
+from pipeline.sources.splits import MOST_ILLUSTRATIONS, PACKS, Chooser, split_of
+from pipeline.sources.tables import TABLES, is_scratch
 
 _COMPRESSED_TARS = (".tgz", ".tar.gz", ".tar.xz", ".tar.bz2", ".tar.zst")
 
 
-def open_source(
-    location: Location, split: Split | None = None, labels: Location | None = None, *, labelled: bool = True
-) -> Source:
-    """`labels` is for ImageNet's flat validation set, and is otherwise looked for beside it."""
+class _Listed(NamedTuple):
+    source: Source
+    fields: Callable[[], Fields]
+
+
+def open_source(location: Location, split: Split | None = None, labelling: Labelling | None = Labelling()) -> Source:
+    """Without a `labelling`, no labels are looked for."""
     if location == EMBEDDED_SOURCE:
-        return EmbeddedSource.load()
+        if labelling and any(labelling._replace(unlabelled=False)):
+            raise UserError(f"{location} has labels of its own. Leave out the setting that says where they come from.")
+        embedded = EmbeddedSource.load()
+        return unlabelled(embedded) if labelling and labelling.unlabelled else embedded
     if not location.exists():
         raise UserError(f"{location.absolute()} does not exist. Give a folder, an archive or a Parquet file of images.")
     chooser = Chooser(split, location)
     given = chooser.narrow(location)
     # A file keeps the name that it was given by: in the Hub's cache, it is a link to one without an extension.
-    source = (
+    source, fields = (
         _packed(given.parent.resolve() / given.name, {given.name: given.resolve()}, chooser)
         if given.is_file()
         else _in_folder(given.resolve(), chooser)
@@ -39,12 +57,19 @@ def open_source(
     chooser.check()
     if not source.entries:
         raise UserError(f"{given} holds no images.")
-    return with_labels(source, given, labels) if labelled else source
+    # The paper's loader ignores EXIF, and so do the statistics that its scores are compared with.
+    is_imagenet = imagenet.is_named_so(source.entries[0].name) or len(source.entries) == IMAGENET_IMAGES
+    source = replace(source, upright=not is_imagenet)
+    return with_labels(source, given, labelling, fields) if labelling else source
 
 
-def _in_folder(root: Location, chooser: Chooser) -> Source:
+def _in_folder(root: Location, chooser: Chooser) -> _Listed:
+    if is_our_folder(root):
+        raise UserError(f"{root} was written by dit-suite, and is no source of images. Give the images themselves.")
     images, others = list_images(root)
-    packs = {entry.name: entry.size for entry in others if entry.name.lower().endswith(PACKS)}
+    if not images and (ours := [name for name in our_folders(root, others) if is_our_folder(root / name, "samples")]):
+        raise UserError(f"{root} is not itself a folder of images or samples. Did you mean {root / ours[0]}?")
+    packs = {entry.name: entry.size for entry in others if _is_pack(entry.name)}
     check_fully_unpacked(root, images, list(packs))
     # Any other images are the set, and the archives leftovers.
     are_illustrations = len(images) <= MOST_ILLUSTRATIONS and len({PurePosixPath(x.name).parent for x in images}) < 2
@@ -55,27 +80,51 @@ def _in_folder(root: Location, chooser: Chooser) -> Source:
     compressed = [name for name in unused if name.lower().endswith(_COMPRESSED_TARS) and "devkit" not in name]
     if compressed and (is_packed or not images):
         raise _not_readable(root / compressed[0])
-    if unused:
+    if unused := [name for name in unused if not is_standard(name)]:
         say(f"Passed over {len(unused):,} files that are not images of the set, such as {root / min(unused)}.")
     if not is_packed:
-        return FolderSource(str(root), images, [])
+        return _Listed(FolderSource(str(root), images, []), partial(_fields_in, root, images, others))
     names = chooser.among(list(packs), root)
     check_whole_set(root, names)
     return _packed(root, {name: root / name for name in names}, chooser)
 
 
-def _packed(location: Location, files: dict[str, Location], chooser: Chooser) -> Source:
+def _is_pack(name: str) -> bool:
+    return name.lower().endswith(PACKS) and not is_scratch(name) and not is_standard(name)
+
+
+def _fields_in(root: Location, images: list[Entry], others: list[Entry]) -> Fields:
+    """The table of a split may lie above its folder."""
+    above = subfolders_and_files(root.parent)[1] if split_of(root.name) else []
+    names, other_names = ([f"{root.name}/{entry.name}" for entry in each] for each in (images, others))
+    other_names += [name for name in above if splits_in(name) <= {split_of(root.name)}]
+
+    def read(wanted: list[str]) -> Iterator[bytes]:
+        return ahead(lambda name: (root.parent / name).read_bytes(), wanted, threads=16, depth=64)
+
+    return Fields.of_rows(str(root), rows_of(names, other_names, read, root.parent) if other_names else [])
+
+
+def _fields_of(location: Location, rows: list[Row]) -> Fields:
+    if problem := next((row[PROBLEM] for row in rows if PROBLEM in row), None):
+        raise UserError(problem)
+    return Fields.of_rows(str(location), rows)
+
+
+def _packed(location: Location, files: dict[str, Location], chooser: Chooser) -> _Listed:
     kinds = {PurePosixPath(name).suffix.lower() for name in files}
-    if kinds == {".parquet"}:
-        return ParquetSource.of(str(location), list(files.values()))
+    if kinds <= set(TABLES):
+        in_rows, fields = RowSource.of(str(location), list(files.values()))
+        return _Listed(in_rows, lambda: fields)
     if kinds <= {".tar", ".zip"}:
-        return ArchiveSource.of(str(location), files, chooser)
+        in_archives, rows = ArchiveSource.of(str(location), files, chooser)
+        return _Listed(in_archives, partial(_fields_of, location, rows))
     if len(files) > 1:
-        raise UserError(f"{location} holds both Parquet files and archives. Give a folder with one kind.")
+        raise UserError(f"{location} holds both tables and archives. Give a folder with one kind.")
     raise _not_readable(location)
 
 
 def _not_readable(file: Location) -> UserError:
     if file.name.lower().endswith(_COMPRESSED_TARS):
         return UserError(f"{file} is compressed as a whole, so ranks cannot share it. Decompress it to a plain .tar.")
-    return UserError(f"{file} is a file, but not a .tar, .zip or .parquet. Give one of those, or a folder.")
+    return UserError(f"{file} is a file, but not a .tar, .zip, .parquet or .arrow. Give one of those, or a folder.")

@@ -2,11 +2,12 @@
 
 import errno
 import io
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from infra.errors import Fault
 from infra.storage.files import Location
@@ -16,6 +17,16 @@ from infra.storage.s3 import S3Path
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
 MAX_ASPECT_RATIO = 200
 _STORAGE_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN)
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # a colour profile or an editor's notes can pass 1 MiB
 
 
 class Unreadable(Exception):
@@ -28,7 +39,7 @@ def open_image(file: Location | str, content: bytes | None = None) -> Iterator[I
 
     With the `content`, `file` only names it.
     """
-    try:
+    with reading(file):
         content = file.read_bytes() if isinstance(file, S3Path) else content
         with Image.open(str(file) if content is None else io.BytesIO(content), formats=FORMATS) as image:
             if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
@@ -36,6 +47,12 @@ def open_image(file: Location | str, content: bytes | None = None) -> Iterator[I
             if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
                 raise ValueError("its pixels are floating-point, signed or of 32 bits, with no known range")
             yield image
+
+
+@contextmanager
+def reading(file: Location | str) -> Iterator[None]:
+    try:
+        yield
     except UnidentifiedImageError:
         raise Unreadable(f"{file} (not an image in a supported format)") from None
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
@@ -45,7 +62,6 @@ def open_image(file: Location | str, content: bytes | None = None) -> Iterator[I
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """EXIF rotation is ignored, as the paper's loader ignores it."""
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:  # `convert` would show whatever colours lie under the transparent parts
@@ -53,9 +69,17 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def centre_crop(image: Image.Image, size: int) -> np.ndarray:
+def _turned_upright(image: Image.Image) -> Image.Image:
+    """Not Pillow's exif_transpose: that also writes the EXIF anew, and fails on the odd ones that cameras make."""
+    image.load()  # this already turns a TIFF, and drops its tag
+    with suppress(SyntaxError, ValueError, LookupError, TypeError, struct.error):
+        return image.transpose(_TURNS[image.getexif()[ExifTags.Base.Orientation]])
+    return image
+
+
+def centre_crop(image: Image.Image, size: int, *, upright: bool = True) -> np.ndarray:
     """ADM's crop, as uint8 (size, size, 3): halve by box filter while possible, resize by bicubic, cut the centre."""
-    image = to_rgb(image)
+    image = to_rgb(_turned_upright(image) if upright else image)
     while min(image.size) >= 2 * size:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
     scale = size / min(image.size)

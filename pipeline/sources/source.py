@@ -1,10 +1,11 @@
 """A listed set of images. It is listed once, and pickles, so that every rank works from the same list."""
 
+import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from PIL import Image
 from infra.background import ahead
 from infra.storage.files import Location
 from infra.telemetry.terminal import progress
-from pipeline.sources.pixels import Unreadable, centre_crop
+from pipeline.identity.content import fingerprint
+from pipeline.sources.pixels import Unreadable, centre_crop, open_image
 
 DATA = Path(__file__).parent / "data"
 NO_LABEL = -1
@@ -25,7 +27,16 @@ class Entry(NamedTuple):
     name: str
     label: int
     size: int = 0
-    modified_ns: int = 0
+    version: int = 0
+    """Of its file, as `version_of` gives it."""
+
+
+def digest(image: bytes) -> bytes:
+    return hashlib.sha256(image).digest()
+
+
+def content_of(digests: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,8 @@ class Source(ABC):
     entries: list[Entry]
     classes: list[str]
     """Names by label."""
+    upright: bool = field(default=True, kw_only=True)
+    """Turn each image as its EXIF says."""
 
     @property
     def is_remote(self) -> bool:
@@ -44,21 +57,37 @@ class Source(ABC):
         """Otherwise, checking every image before the work would read them all twice."""
         return False
 
-    @property
-    def has_stored_labels(self) -> bool:
-        return False
-
     def in_reading_order(self, indices: list[int]) -> list[int]:
         """As they are, unless images that lie together are slow to read apart."""
         return indices
 
-    @abstractmethod
-    def open(self, index: int) -> AbstractContextManager[Image.Image]:
-        """May raise `Unreadable`."""
+    def title(self, index: int) -> str:
+        return f"{self.location}/{self.entries[index].name}"
 
-    def pixels(self, index: int, size: int) -> np.ndarray:
-        with self.open(index) as image:
-            return centre_crop(image, size)
+    @abstractmethod
+    def read(self, index: int) -> bytes:
+        """The image's file. This and `open` may raise `Unreadable`."""
+
+    def open(self, index: int, content: bytes | None = None) -> AbstractContextManager[Image.Image]:
+        """`content` is what `read` gave, if the caller has it."""
+        return open_image(self.title(index), self.read(index) if content is None else content)
+
+    def pixels(self, index: int, size: int, content: bytes | None = None) -> np.ndarray:
+        with self.open(index, content) as image:
+            return centre_crop(image, size, upright=self.upright)
+
+    def stamp(self, indices: Sequence[int]) -> str:
+        return fingerprint([(each.name, each.size, each.version) for each in map(self.entries.__getitem__, indices)])
+
+    def read_content(self, indices: Sequence[int]) -> str:
+        """As `content_of` their digests, without decoding them."""
+
+        def digest_of(index: int) -> bytes:
+            with suppress(Unreadable):
+                return digest(self.read(index))
+            return digest(b"")
+
+        return content_of(ahead(digest_of, indices, threads=16, depth=64))
 
     def unreadable(self, indices: Sequence[int], *, show: bool = True) -> str:
         """Names the files whose header does not open. One that is only cut short shows when it is decoded."""
@@ -95,12 +124,12 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class PackedSource(Source):
-    """Many images in each file. Its entries may come with labels."""
+    """Many images in each file."""
 
     files: list[Location]
     places: np.ndarray
     """A row for each entry: the number of its file, and where it lies in that."""
 
-    @property
-    def has_stored_labels(self) -> bool:
-        return any(entry.label != NO_LABEL for entry in self.entries)
+    def stamp(self, indices: Sequence[int]) -> str:
+        """Two stretches of one file may have the same names."""
+        return fingerprint(super().stamp(indices), self.places[list(indices)].tolist())

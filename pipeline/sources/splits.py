@@ -8,9 +8,10 @@ from infra.storage.files import Location, subfolders_and_files
 from infra.telemetry.terminal import say
 from pipeline.settings.splits import SPLITS, Split, splits_in
 from pipeline.sources.listing import IMAGE_SUFFIXES
+from pipeline.sources.tables import TABLES
 
 KAGGLE = "ILSVRC/Data/CLS-LOC"
-PACKS = (".tar", ".zip", ".parquet")
+PACKS = (".tar", ".zip", *TABLES)
 MOST_ILLUSTRATIONS = 10
 """So few pictures beside a data set's splits or archives are not part of it."""
 _ORIGINAL = re.compile(r"ILSVRC2012_img_(train|val|test)\.tar")

@@ -2,19 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
-from dit.weights.native import checkpoint_folder
+from dit.weights.native import Latents, checkpoint_folder
 from infra.errors import UserError
 from infra.launch.jobs import Job, every
 from infra.storage.files import Location, locate
 from pipeline.costs import Config
+from pipeline.folders import check_outside
 from pipeline.manifests import MANIFEST
-from pipeline.sampling.images import fetch_decoder
+from pipeline.sampling.decoders import choose_decoder, fetch_decoder
 from pipeline.sampling.text import fetch_tokenizer
 from pipeline.scoring.networks import Network
 from pipeline.settings.recipe import Recipe
+from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.site import Site
+from pipeline.shards import latents
 from pipeline.shards.format import ShardManifest
 from pipeline.stages.encode import Encode
 from pipeline.stages.fid import Score, open_reference, uses_stored_statistics
@@ -35,9 +39,10 @@ class Chains:
     def of(self, trial: Trial, *, submits_last: bool = False) -> list[Job]:
         """With `submits_last`, the trainer starts even the last evaluation, which otherwise is queued behind it."""
         recipe = trial.recipe
-        followers, coder = [], _coder_of_shards(trial) if trial.evaluations else None
+        followers = []
+        shards = _shards_of(trial) if trial.evaluations else None
         for evaluation in trial.evaluations:
-            job = self._evaluate(trial, evaluation, evaluation.settings.decoder or coder)
+            job = self._evaluate(trial, evaluation, _decoder(trial, evaluation.settings, shards))
             if trial.trains and (submits_last or evaluation.step != recipe.train.steps):
                 job = replace(job, needs=checkpoint_folder(trial.run, evaluation.step) / MANIFEST)
             followers.append(job)
@@ -55,7 +60,7 @@ class Chains:
 
     def _evaluate(self, trial: Trial, evaluation: Evaluation, decoder: str | None) -> Job:
         label, samples = f"{trial.name} {evaluation.name}".strip(), evaluation.samples
-        shared: dict[str, Any] = {"out": samples, "label": label, "trusts_stored": True, "report": self.report}
+        shared: dict[str, Any] = {"out": samples, "label": label, "is_awaited": False, "report": self.report}
         scores: list[Job] = []
         for recipe in evaluation.scorings:
             if trial.recipe.is_text:
@@ -89,13 +94,19 @@ class Chains:
         return source, True
 
 
-def _coder_of_shards(trial: Trial) -> str | None:
-    """Their VAE or tokenizer. Shards that someone else made do not bring it along."""
+def _shards_of(trial: Trial) -> ShardManifest | None:
     if not (trial.data / MANIFEST).is_file():
-        return None  # the job that makes them fetches it
+        return None
+    return ShardManifest.read(trial.data, "tokens" if trial.recipe.is_text else "latents")
+
+
+def _decoder(trial: Trial, settings: SampleSettings, shards: ShardManifest | None) -> str | None:
+    """The VAE or tokenizer that sampling will need. Shards that someone else made do not bring it along."""
     if trial.recipe.is_text:
-        return ShardManifest.read(trial.data, "tokens").settings["tokenizer"]
-    return ShardManifest.read(trial.data, "latents").settings["vae"]
+        return settings.decoder or (shards.settings["tokenizer"] if shards else None)
+    if shards:
+        return choose_decoder(settings, latents.described(shards))
+    return choose_decoder(settings, Latents(vae=trial.recipe.encode.vae)) if trial.trains else settings.decoder
 
 
 def prepare(recipe: Recipe, source: Location, data: Location) -> tuple[Job, Config]:
@@ -107,10 +118,16 @@ def prepare(recipe: Recipe, source: Location, data: Location) -> tuple[Job, Conf
     return encode, recipe.model.config(recipe.encode.size, len(encode.source.classes))
 
 
+def labels_in(job: Job) -> set[int] | None:
+    return {entry.label for entry in job.source.entries} if isinstance(job, Encode) else None
+
+
 def check_references(trials: Sequence[Trial], jobs: Sequence[Job], *, thorough: bool) -> None:
     """What scoring would refuse is refused now, and not after weeks of training. `thorough` may download weights."""
     sizes = {evaluation.samples: trial.recipe.encode.size for trial in trials for evaluation in trial.evaluations}
     scores = [job for job in every(jobs) if isinstance(job, Score)]
+    for images, trial in product({job.reference for job in scores}, trials):
+        check_outside(trial.run, images)
     for source in {job.reference for job in scores if job.encoded_as}:
         if not (str(source).startswith("embedded:") or source.exists()):
             raise UserError(f"{source}, which the samples would be scored against, does not exist. Give a `reference`.")

@@ -1,6 +1,6 @@
 """Images to latent shards."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any, Self
@@ -9,31 +9,45 @@ import numpy as np
 import torch
 
 from dit.models.vae import VAE, Pending, images_at_once, vae_folder
-from dit.weights.native import LATENT_SCALE
 from infra.background import Behind, ahead, one_behind
 from infra.compiled import CompiledCode
 from infra.errors import UserError
 from infra.launch.jobs import Job, Machines, Plan
+from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from infra.storage.files import Location
 from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
 from pipeline.choices import TunedPath, choose_path
 from pipeline.costs import latent_bytes
-from pipeline.folders import HOW_COMPUTED, Output
-from pipeline.manifests import fingerprint
+from pipeline.folders import HOW_COMPUTED, Output, check_outside, stored_settings
+from pipeline.identity import format_1
+from pipeline.identity.content import fingerprint, remember
+from pipeline.identity.differences import inputs
+from pipeline.identity.networks import absolute_name, known_vae
 from pipeline.self_check.guard import SelfCheck
 from pipeline.self_check.inference import Encoder, InferenceTrial
 from pipeline.settings.images import EncodeSettings
 from pipeline.settings.site import compiled_folder
 from pipeline.shards import latents
-from pipeline.shards.format import Example, shard_name
+from pipeline.shards.format import Example
 from pipeline.shards.pieces import Guard, Pieces, count_receipts
 from pipeline.sources.opening import open_source
 from pipeline.sources.pixels import Unreadable
-from pipeline.sources.source import Source
+from pipeline.sources.source import Source, content_of, digest
 
-_MAY_CHANGE = ("source.location", "split", "labels", "skip_unreadable", *HOW_COMPUTED)
+_MAY_CHANGE = (
+    "source.location",
+    "split",
+    "labels",
+    "label_column",
+    "class_folders",
+    "unlabelled",
+    "skip_unreadable",
+    "vae_as_typed",
+    "encoder",
+    *HOW_COMPUTED,
+)
 _S3_REQUESTS_AT_ONCE = 32
 
 
@@ -47,18 +61,22 @@ class Encode(Job):
 
     @classmethod
     def of(cls, location: Location, out: Location, settings: EncodeSettings) -> Self:
-        source = open_source(location, settings.split, settings.labels)
+        check_outside(out, location)
+        source = open_source(location, settings.split, settings.labelling())
         described = {
             "location": source.location,
             "images": len(source.entries),
             "file_names": fingerprint([(entry.name, entry.label) for entry in source.entries]),
+            "class_names": fingerprint(source.classes),
         }
-        recorded = settings.model_dump(mode="json") | {"source": described, "crop": "adm-centre", "scale": LATENT_SCALE}
+        typed, settings = settings.vae, settings.model_copy(update={"vae": absolute_name(settings.vae)})
+        own = {"source": described, "crop": "adm-centre", "upright": source.upright}
+        recorded = settings.model_dump(mode="json") | own | {"vae_as_typed": None if typed == settings.vae else typed}
         return cls(out=out, source=source, settings=settings, recorded=recorded)
 
     @property
     def piece_count(self) -> int:
-        return len(self._pieces)
+        return -(-len(self.source.entries) // self.settings.shard_size)
 
     def progress(self) -> int:
         return count_receipts(self.out)
@@ -67,21 +85,20 @@ class Encode(Job):
         return [(vae_folder, self.settings.vae)]
 
     def finished(self) -> str | None:
-        if not self._pieces.is_complete():
+        if not (pieces := self._pieces()).is_complete():
             return None
-        self._check()
-        return f"{self.out} is already complete, with {self._pieces.manifest().count:,} images."
+        self._check(pieces)
+        return f"{self.out} is already complete, with {pieces.manifest().count:,} images.{pieces.output.code_changes()}"
 
     def plan(self, machines: Machines) -> Plan:
-        source, settings, pieces = self.source, self.settings, self._pieces
-        self._check()
+        source, settings, pieces = self.source, self.settings, self._pieces()
+        self._check(pieces)
         todo = pieces.size_of(pieces.missing())
         needed = todo * latent_bytes(settings.size)
         pieces.output.check_space(needed, "encoding")
         hardware = machines.hardware
         mixed = settings.precision == "mixed" and (hardware.kind == "cuda" or hardware.has_fast_bf16)
         batch = max(1, (settings.batch or images_at_once(settings.size, hardware.kind)) // latents.VIEWS)
-        encoder = _Encoder(source, settings, pieces, mixed, batch)
         probe = Encoder(latents.VIEWS * min(batch, len(pieces.indices(0))), settings.vae, settings.size)
         trial = InferenceTrial((probe,), "bf16" if mixed else "fp32", len(pieces))
         check = SelfCheck(settings, choose_path(settings, hardware), machines, trial)
@@ -91,16 +108,33 @@ class Encode(Job):
             f"({needed / 1e6:,.0f} MB).\n"
             f"Classes with images: {len(names):,} ({'; '.join(names[:3])}{'; ...' * (len(names) > 3)})."
         )
-        return Plan(self.recorded, lambda launcher: check.make(launcher, pieces, encoder.run, self._finish))
+        return Plan(pieces.output.settings, partial(self._encode, check, mixed, batch))
 
-    @property
+    def _encode(self, check: SelfCheck, mixed: bool, batch: int, launcher: Launcher) -> None:
+        pieces = self._pieces()  # anew, as the VAE may have been downloaded since the plan
+        source = replace(self.source, upright=pieces.output.settings["upright"])
+        check.make(launcher, pieces, _Encoder(source, self.settings, pieces, mixed, batch).run, self._finish)
+
     def _pieces(self) -> Pieces:
-        output = Output(self.out, "latents", self.recorded, _MAY_CHANGE)
+        vae, kept = known_vae(self.settings.vae), format_1.kept_by_latents(stored_settings(self.out, "latents"))
+        known = {"scale": vae.scale, "encoder": vae.encoder} | inputs(vae=vae.identity) if vae else {}
+        output = Output(self.out, "latents", self.recorded | known | kept, _MAY_CHANGE)
         return Pieces(output, len(self.source.entries), self.settings.shard_size)
 
-    def _check(self) -> None:
-        self._pieces.output.check()
-        _check_unchanged(self.source, self._pieces)
+    def _check(self, pieces: Pieces) -> None:
+        """Shard by shard, so that repairing an image does not void the shards that were finished before it."""
+        source = self.source
+        pieces.check()
+        records = pieces.records()
+        for piece in range(len(pieces)):
+            record = records.get(pieces.name(piece))
+            if record and not record.content and record.inputs != _sizes(source, pieces.indices(piece)):
+                raise pieces.outdated(piece, source.location)
+        pieces.check_content(
+            source.location,
+            stamp=lambda piece: source.stamp(pieces.indices(piece)),
+            content=lambda piece: source.read_content(pieces.indices(piece)),
+        )
 
     def _finish(self, pieces: Pieces, lease: Lease) -> None:
         manifest = pieces.assemble(self.source.classes)
@@ -112,20 +146,8 @@ class Encode(Job):
         say(f"{self.out} holds {manifest.count:,} images{left_out}.")
 
 
-def _inputs(source: Source, indices: range) -> str:
-    """Kept for each shard, so that repairing an image does not void the shards that were finished before it."""
-    return fingerprint([source.entries[index].size for index in indices])
-
-
-def _check_unchanged(source: Source, pieces: Pieces) -> None:
-    records = pieces.records()
-    for piece in range(len(pieces)):
-        record = records.get(shard_name(piece))
-        if record and record.inputs != _inputs(source, pieces.indices(piece)):
-            raise UserError(
-                f"Images in {source.location} have changed since {pieces.folder / record.name} was made from them. "
-                "Delete that shard to have it remade, or choose another folder."
-            )
+def _sizes(source: Source, indices: range) -> str:
+    return format_1.sizes_fingerprint(source.entries[index].size for index in indices)
 
 
 @dataclass(frozen=True)
@@ -135,6 +157,7 @@ class _Encoder:
     pieces: Pieces
     mixed: bool
     batch: int
+    _digests: dict[int, bytes] = field(default_factory=dict)
 
     def run(self, path: TunedPath, missing: list[int], guard: Guard, rank: Rank) -> None:
         settings, mine, keys = self.settings, rank.share(missing), self.source.keys()
@@ -142,7 +165,8 @@ class _Encoder:
         if not settings.skip_unreadable and (unreadable := self.source.unreadable(indices, show=rank.is_leader)):
             raise _refusal(unreadable)
         tuning, batch = path.tuning(), self.batch
-        vae = VAE(settings.vae, LATENT_SCALE, rank.device, mixed=self.mixed, tuning=tuning, batch=settings.batch)
+        scale = self.pieces.output.settings["scale"]
+        vae = VAE(settings.vae, scale, rank.device, mixed=self.mixed, tuning=tuning, batch=settings.batch)
         threads = _S3_REQUESTS_AT_ONCE if self.source.is_remote else min(rank.cores, 16)
         decoded = ahead(self._decode, indices, threads=threads, depth=4 * batch + 16)
 
@@ -164,7 +188,12 @@ class _Encoder:
                             )
                     advance(len(group))
                 compiled.keep()
-                writer.start(partial(self.pieces.write, piece, examples, guard, _inputs(self.source, own), skipped))
+                writer.start(partial(self.pieces.write, piece, examples, guard, partial(self._made_from, own, skipped)))
+
+    def _made_from(self, indices: range, skipped: list[str]) -> dict[str, Any]:
+        stamp, content = self.source.stamp(indices), content_of(map(self._digests.pop, indices))
+        remember(stamp, content)  # for a score against these images
+        return {"content": content, "stamp": stamp, "inputs": _sizes(self.source, indices), "skipped": skipped}
 
     def _start(self, vae: VAE, group: range, images: list[np.ndarray | None]) -> tuple[range, list, Pending]:
         blank = np.zeros((self.settings.size, self.settings.size, 3), np.uint8)  # keeps the compiled batch's shape
@@ -173,8 +202,10 @@ class _Encoder:
         return group, images, vae.encode(torch.stack([pixels, pixels.flip(2)], dim=1).flatten(0, 1))
 
     def _decode(self, index: int) -> np.ndarray | None:
+        self._digests[index] = digest(b"")
         try:
-            return self.source.pixels(index, self.settings.size)
+            self._digests[index] = digest(content := self.source.read(index))
+            return self.source.pixels(index, self.settings.size, content)
         except Unreadable as error:
             if not self.settings.skip_unreadable:
                 raise _refusal(str(error)) from None

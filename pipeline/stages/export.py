@@ -13,10 +13,15 @@ from safetensors.torch import save_file
 from dit.models.vae import vae_folder
 from dit.weights import diffusers_form
 from dit.weights.native import DIFFUSERS_WEIGHTS, Description
+from infra.errors import UserError
 from infra.storage.files import Location, atomic
 from infra.telemetry.terminal import say
 from pipeline.folders import Output
-from pipeline.manifests import MANIFEST, FileRecord, Manifest, fingerprint
+from pipeline.identity.content import file_sha256, fingerprint
+from pipeline.identity.differences import inputs
+from pipeline.identity.networks import vae_identity
+from pipeline.manifests import MANIFEST, FileRecord, Manifest
+from pipeline.sampling.decoders import own_vae
 from pipeline.sources import imagenet
 from pipeline.weights import Weights
 
@@ -27,14 +32,17 @@ _SCHEDULE = {"num_train_timesteps": 1000, "beta_start": 1e-4, "beta_end": 0.02, 
 def export(weights: Weights, out: Location, dry_run: bool) -> None:
     described = weights.description
     config = diffusers_form.config_of(described.model)
-    output = Output(out, "export", {"format": "diffusers", "weights": weights.named}, ("weights.location",))
-    output.check()
+    vae_name = own_vae(described.latents)
+    (output := _output(weights, vae_name, out)).check()
     written = Manifest.from_file(out / MANIFEST, "export").files if (out / MANIFEST).is_file() else []
-    if written and not any(file.damage(out, checksum=False) for file in written):
-        return say(f"{out} is already complete.")
+    present = [file for file in written if (out / file.name).is_file()]
+    if edited := [file.name for file in present if file_sha256(out / file.name) != file.sha256]:
+        raise UserError(f"{out / edited[0]} has changed since the export. Delete it to have it written again.")
+    if written and present == written:
+        return say(f"{out} is already complete.{output.code_changes()}")
     if dry_run:
         return say(f"Would export {weights.file} to {out}.")
-    vae, model = vae_folder(described.latents.vae), weights.load()
+    vae, model, output = vae_folder(vae_name), weights.load(), _output(weights, vae_name, out)
     tensors = diffusers_form.export(model.config, model.state_dict())
     vae_config = json.loads((vae / "config.json").read_bytes()) | {"scaling_factor": described.latents.scale}
     writers: dict[str, Callable[[Path], object]] = {
@@ -55,8 +63,13 @@ def export(weights: Weights, out: Location, dry_run: bool) -> None:
                 write(file)
                 files.append(FileRecord.of(name, file))
         lease.check()
-        Manifest(kind="export", settings=output.settings, files=files).write(out)
+        Manifest(**dict(output.stored()), files=files).write(out)
     say(f"Load it with DiffusionPipeline.from_pretrained({str(out)!r}, trust_remote_code=True)")
+
+
+def _output(weights: Weights, vae: str, out: Location) -> Output:
+    settings = {"format": "diffusers", "weights": weights.named} | inputs(vae=vae_identity(vae))
+    return Output(out, "export", settings, ("weights.location",))
 
 
 def _components(described: Description) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from dit.metrics.frechet import frechet_distance
+from dit.metrics.frechet import Gaussian, frechet_distance
 from dit.metrics.inception_score import inception_score
 from dit.metrics.precision_recall import NEIGHBOURS, precision_recall
 from infra.errors import UserError
@@ -13,7 +13,7 @@ from infra.launch.jobs import Machines, Plan
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from infra.storage.files import Location
-from pipeline.manifests import fingerprint
+from pipeline.identity.content import fingerprint, once_per_command
 from pipeline.scoring.image_sets import ImageSet, open_image_set
 from pipeline.scoring.networks import STAND_IN, Network
 from pipeline.scoring.statistics import REFERENCE_POINTS, Extractor
@@ -21,7 +21,7 @@ from pipeline.settings.images import FidSettings
 from pipeline.settings.site import EMBEDDED_SOURCE
 from pipeline.settings.splits import Split
 from pipeline.shards.format import ShardManifest
-from pipeline.stages.scoring import Scoring
+from pipeline.stages.scoring import Question, Scoring
 
 _DISTANCES = {"pooled": "fid", "spatial": "sfid"}
 _FEWEST_TRUSTED_SAMPLES = 2048
@@ -29,7 +29,7 @@ _FEWEST_TRUSTED_SAMPLES = 2048
 
 @dataclass(frozen=True, kw_only=True)
 class Score(Scoring):
-    stage, scored_kind = "fid", "samples"
+    stage = "fid"
 
     reference: Location
     settings: FidSettings
@@ -40,47 +40,66 @@ class Score(Scoring):
         return [(Network.fetch, self.settings)]
 
     def plan(self, machines: Machines) -> Plan:
-        settings = self.settings
-        samples = open_image_set(self.out, settings.size)
-        if samples.count < 2 or samples.size is None:
-            raise UserError(f"A score needs at least 2 samples, but {self.out} has {samples.count}.")
-        if settings.size not in (None, samples.size):
-            raise UserError(f"--size crops only image folders, and {self.out} is at {samples.size} px. Leave it out.")
-        split, skipped = settings.reference_split, set[str]()
-        if self.encoded_as:
-            encoded = ShardManifest.read(self.encoded_as, "latents")
-            split = split or encoded.settings.get("split")
-            skipped = {name for each in encoded.shards for name in each.skipped}
-        reference = open_reference(self.reference, samples.size, split, skipped)
+        samples, reference = self._open()
         counts = {"samples": samples.count, "reference": reference.count}
-        return Plan(settings.model_dump(mode="json") | counts, partial(self._score, samples, reference))
+        return Plan(self.settings.model_dump(mode="json") | counts, self.answer)
 
     @property
     def request(self) -> dict[str, Any]:
         unsaid = {"batch"} if self.settings.reference_split else {"batch", "reference_split"}  # as older scores have it
         return self.settings.model_dump(mode="json", exclude=unsaid) | {"reference": _location(self.reference)}
 
-    def _score(self, samples: ImageSet, reference: ImageSet, launcher: Launcher) -> dict[str, Any]:
-        network = Network.fetch(self.settings)
-        use_stored = uses_stored_statistics(reference, network)
+    def question(self) -> Question:
+        (samples, reference), network = self._open(), Network.fetch(self.settings)
+        stored = _Stored("pooled" in _usable(samples, network), uses_stored_statistics(reference, network))
         count = min(reference.count, self.settings.reference_count or reference.count)
-        if use_stored:
+        if stored.reference:
             count = min(count, REFERENCE_POINTS)
-        key = fingerprint(samples.identity, reference.identity, count, network.sha256)
+        identities = _identity(samples, samples.count), _identity(reference, count)
 
-        def compute() -> dict[str, Any]:
+        def compute(launcher: Launcher) -> dict[str, Any]:
             samples.check(samples.count)
-            compare = partial(_compare, self.settings, samples, reference, count, use_stored)
+            compare = partial(_compare, self.settings, samples, reference, count, identities[1])
             return network.name_scores(launcher.apart(compare, 1)[0]) | {
                 "features": {"name": network.name, "sha256": network.sha256},
-                "samples": _describe(samples, samples.count) | {"settings": samples.settings},
-                "reference": _describe(reference, count) | {"statistics": "stored" if use_stored else "computed"},
+                "samples": _describe(samples, samples.count, identities[0], stored.samples)
+                | {"settings": samples.settings},
+                "reference": _describe(reference, count, identities[1], stored.reference),
                 "warnings": _warnings(network, samples, reference),
             }
 
-        return self.stored_or(compute, f"{network.name}-{key}", is_ours=bool(samples.settings))
+        key = fingerprint(*identities, count, network.sha256, *["stored"] * stored.samples)
+        known = {"samples": identities[0], "reference": identities[1], "features": network.identity}
+        return Question(f"{network.name}-{key}", dict(known), compute)
+
+    def _open(self) -> tuple[ImageSet, ImageSet]:
+        settings = self.settings
+        samples = open_image_set(self.out, settings.size)
+        if samples.count < 2 or samples.size is None:
+            raise UserError(f"A score needs at least 2 samples, but {self.out} has {samples.count}.")
+        if settings.size not in (None, samples.size):
+            raise UserError(f"--size crops only image folders, and {self.out} is at {samples.size} px. Leave it out.")
+        split, skipped = settings.reference_split, frozenset[str]()
+        if self.encoded_as:
+            encoded = ShardManifest.read(self.encoded_as, "latents")
+            split = split or encoded.settings.get("split")
+            skipped = frozenset(name for each in encoded.shards for name in each.skipped)
+        return samples, open_reference(self.reference, samples.size, split, skipped)
 
 
+class _Stored(NamedTuple):
+    """Which sides bring their own statistics."""
+
+    samples: bool
+    reference: bool
+
+
+@once_per_command
+def _identity(images: ImageSet, count: int) -> str:
+    return images.identity(count)
+
+
+@once_per_command
 def open_reference(location: Location, size: int, split: Split | None, leave_out: Collection[str] = ()) -> ImageSet:
     reference = open_image_set(location, size, leave_out, split)
     if reference.size not in (None, size):
@@ -88,11 +107,17 @@ def open_reference(location: Location, size: int, split: Split | None, leave_out
     return reference
 
 
-def uses_stored_statistics(reference: ImageSet, network: Network) -> bool:
+def _usable(images: ImageSet, network: Network) -> dict[str, Gaussian]:
     """A file's statistics are the 2015 Inception's, and mean nothing beside another network's."""
-    if network.name == "inception" and "pooled" in reference.statistics:
-        if reference.statistics["pooled"].mean.shape != (2048,):
-            raise UserError(f"`mu` in {reference.location} does not have the 2,048 values of Inception's features.")
+    if network.name != "inception" or "pooled" not in images.statistics:
+        return {}
+    if images.statistics["pooled"].mean.shape != (2048,):
+        raise UserError(f"`mu` in {images.location} does not have the 2,048 values of Inception's features.")
+    return images.statistics
+
+
+def uses_stored_statistics(reference: ImageSet, network: Network) -> bool:
+    if _usable(reference, network):
         return True
     if reference.count < 2:
         raise UserError(
@@ -107,16 +132,18 @@ def _compare(
     samples: ImageSet,
     reference: ImageSet,
     count: int,
-    use_stored: bool,
+    reference_identity: str,
     rank: Rank,
 ) -> dict[str, float]:
-    device = rank.device
-    extractor = Extractor(Network.fetch(settings), settings.batch, device)  # this node may have a cache of its own
-    real = extractor.of_reference(reference, count) if count >= 2 else None
+    device, network = rank.device, Network.fetch(settings)  # this node may have a cache of its own
+    extractor = Extractor(network, settings.batch, device)
+    real = extractor.of_reference(reference, count, reference_identity) if count >= 2 else None
     generated = extractor.of_samples(samples)
-    gaussians = (real.gaussians if real else {}) | (reference.statistics if use_stored else {})
+    # As ADM's evaluator does, each side's stored statistics stand for its images.
+    ours = generated.gaussians | _usable(samples, network)
+    gaussians = (real.gaussians if real else {}) | _usable(reference, network)
     scores = {
-        name: frechet_distance(generated.gaussians[features], gaussians[features])
+        name: frechet_distance(ours[features], gaussians[features])
         for features, name in _DISTANCES.items()
         if features in gaussians
     }
@@ -131,8 +158,9 @@ def _location(images: Location) -> str:
     return str(images if images == EMBEDDED_SOURCE else images.resolve())
 
 
-def _describe(images: ImageSet, count: int) -> dict[str, Any]:
-    return {"location": _location(images.location), "count": count, "size": images.size, "fingerprint": images.identity}
+def _describe(images: ImageSet, count: int, identity: str, has_stored: bool) -> dict[str, Any]:
+    described = {"location": _location(images.location), "count": count, "size": images.size, "fingerprint": identity}
+    return described | {"statistics": "stored" if has_stored else "computed"}
 
 
 def _warnings(network: Network, samples: ImageSet, reference: ImageSet) -> list[str]:

@@ -1,24 +1,23 @@
 """Text samples to their generative perplexity and entropy."""
 
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 import torch
 
 from dit.metrics import genppl
-from dit.weights.hub import from_pretrained
+from dit.weights.hub import cached_folder, from_pretrained
 from infra.errors import UserError
 from infra.launch.jobs import Machines, Plan
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
-from infra.storage.files import sha256_of
-from pipeline.manifests import fingerprint
+from pipeline.identity.content import file_sha256, fingerprint, once_per_command
+from pipeline.identity.networks import config_identity
 from pipeline.scoring.text_sets import TextSet, open_text_set
 from pipeline.settings.text import GenPPLSettings
-from pipeline.stages.scoring import Scoring
+from pipeline.stages.scoring import Question, Scoring
 from pipeline.text.tokenizer import load_tokenizer
 
 REPETITIVE_SHARE = 0.5
@@ -27,7 +26,7 @@ _TOKENS_AT_ONCE = {"cuda": 8192, "cpu": 1024}
 
 @dataclass(frozen=True, kw_only=True)
 class GenPPL(Scoring):
-    stage, scored_kind = "genppl", "texts"
+    stage = "genppl"
 
     settings: GenPPLSettings
 
@@ -40,13 +39,14 @@ class GenPPL(Scoring):
 
     def plan(self, machines: Machines) -> Plan:
         samples = open_text_set(self.out, self.settings.column)
-        return Plan(self.request | {"samples": len(samples.texts)}, partial(self._score, samples))
+        return Plan(self.request | {"samples": len(samples.texts)}, self.answer)
 
-    def _score(self, samples: TextSet, launcher: Launcher) -> dict[str, Any]:
-        settings, identity = self.settings, fetch_scorer(self.settings.scorer)
+    def question(self) -> Question:
+        settings, samples = self.settings, open_text_set(self.out, self.settings.column)
+        identity, whole = fetch_scorer(settings.scorer)
         length = settings.length or (samples.settings or {}).get("length") or genppl.CONTEXT
 
-        def compute() -> dict[str, Any]:
+        def compute(launcher: Launcher) -> dict[str, Any]:
             described = {
                 "location": str(self.out.resolve()),
                 "count": len(samples.texts),
@@ -63,24 +63,27 @@ class GenPPL(Scoring):
             }
 
         name = f"genppl-{fingerprint(samples.identity, identity, settings.counting, length)}"
-        return self.stored_or(compute, name, is_ours=bool(samples.settings))
+        return Question(name, {"samples": samples.identity, "scorer": whole}, compute)
 
 
 def _load_scorer(name: str) -> Any:
     from transformers import AutoModelForCausalLM
 
-    return from_pretrained(AutoModelForCausalLM, name, dtype=torch.float32, use_safetensors=True).eval()
+    return from_pretrained(
+        AutoModelForCausalLM, name, "model.safetensors", dtype=torch.float32, use_safetensors=True
+    ).eval()
 
 
-@cache
-def fetch_scorer(name: str) -> str:
-    """Gives a hash of its weights."""
-    from transformers.utils import cached_file
-
-    load_tokenizer(name, reads_markers=True)
+@once_per_command
+def fetch_scorer(name: str) -> tuple[str, str]:
+    """Gives a hash of its weights, and one that covers its config and tokenizer too."""
+    tokenizer = load_tokenizer(name, reads_markers=True)
     _load_scorer(name)
-    hashes = [sha256_of(file) for file in sorted(Path(cached_file(name, "config.json")).parent.glob("*.safetensors"))]
-    return hashes[0] if len(hashes) == 1 else fingerprint(hashes)
+    folder = cached_folder(name, "config.json")
+    assert folder
+    hashes = [file_sha256(file) for file in sorted(folder.glob("*.safetensors"))]
+    weights = hashes[0] if len(hashes) == 1 else fingerprint(hashes)
+    return weights, fingerprint(weights, config_identity(folder), tokenizer.identity)
 
 
 def _measure(samples: TextSet, settings: GenPPLSettings, length: int, rank: Rank) -> dict[str, Any]:

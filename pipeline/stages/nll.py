@@ -19,12 +19,11 @@ from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from infra.storage.files import Location
 from infra.telemetry import gauges
-from pipeline.folders import SETTINGS
-from pipeline.manifests import fingerprint
+from pipeline.identity.content import fingerprint
 from pipeline.settings.text import NllSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.tokens import Sequences
-from pipeline.stages.scoring import Scoring
+from pipeline.stages.scoring import Question, Scoring
 from pipeline.weights import Weights, identify, prepare_for_sampling
 
 _DEFAULT_STEPS = {"langflow": 128, "plaid": 32}
@@ -38,7 +37,7 @@ _FROZEN = (
 
 @dataclass(frozen=True, kw_only=True)
 class Likelihood(Scoring):
-    stage, scored_kind = "nll", "run"
+    stage = "nll"
 
     data: Location
     settings: NllSettings
@@ -48,6 +47,9 @@ class Likelihood(Scoring):
         return self.settings.model_dump(mode="json", exclude={"batch"}) | {"data": str(self.data.resolve())}
 
     def plan(self, machines: Machines) -> Plan:
+        return Plan(self._resolve()[-1], self.answer)
+
+    def _resolve(self) -> tuple[Weights, ShardManifest, Sequences, dict[str, Any]]:
         settings, weights = self.settings, identify(self.out, self.settings.step, self.settings.ema)
         config, trained = weights.description.model, weights.description.tokens
         if not isinstance(config, LangDiTConfig):
@@ -78,12 +80,12 @@ class Likelihood(Scoring):
             "packing": packing,
             "seed": settings.seed,
         }
-        return Plan(protocol, partial(self._score, weights, shards, sequences, protocol))
+        return weights, shards, sequences, protocol
 
-    def _score(
-        self, weights: Weights, shards: ShardManifest, sequences: Sequences, protocol: dict, launcher: Launcher
-    ) -> dict[str, Any]:
-        def compute() -> dict[str, Any]:
+    def question(self) -> Question:
+        weights, shards, sequences, protocol = self._resolve()
+
+        def compute(launcher: Launcher) -> dict[str, Any]:
             tokens = sequences.at(sequences.spread(protocol["count"]))
             shares = launcher.apart(partial(_measure, weights, tokens, protocol, self.settings.batch), len(tokens))
             nats = np.concatenate(shares) / protocol["length"]
@@ -101,7 +103,7 @@ class Likelihood(Scoring):
             }
 
         name = f"nll-{fingerprint(weights.sha256, shards.identity, protocol)}"
-        return self.stored_or(compute, name, is_ours=(self.out / SETTINGS).is_file())
+        return Question(name, {"weights": weights.sha256, "data": shards.identity}, compute)
 
 
 def _measure(weights: Weights, tokens: np.ndarray, protocol: dict, batch: int | None, rank: Rank) -> list[float]:

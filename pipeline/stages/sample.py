@@ -12,6 +12,7 @@ from dit.weights import native
 from infra.background import Behind
 from infra.compiled import CompiledCode
 from infra.launch.jobs import Job, Machines, Plan
+from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from infra.storage.files import Location, atomic
 from infra.storage.lease import Lease
@@ -76,7 +77,7 @@ class Sample(Job):
             return None
         settings, pieces = self._resolve("fp32")
         if pieces.is_complete() and self._medium.exports(settings).keys() <= pieces.records().keys():
-            return f"{self.out} is already complete, with {settings.count:,} samples."
+            return f"{self.out} is already complete, with {settings.count:,} samples.{pieces.output.code_changes()}"
         return None
 
     def plan(self, machines: Machines) -> Plan:
@@ -94,8 +95,14 @@ class Sample(Job):
         how = f"{describe_sampling(pieces.output.settings)}, {settings.precision}"
         work = f"Sampling {todo:,} {medium.noun} from {self._weights.file}: {how}."
         say(work if todo else f"Writing {' and '.join(medium.exports(settings))}.")
-        sample = partial(_sample, self._weights, medium, settings, batch, pieces)
-        return Plan(pieces.output.settings, lambda launcher: check.make(launcher, pieces, sample, self._finish))
+        return Plan(pieces.output.settings, partial(self._sample, check, settings.precision or "fp32", batch))
+
+    def _sample(self, check: SelfCheck, precision: Precision, batch: int, launcher: Launcher) -> None:
+        settings, pieces = self._resolve(precision)  # anew, as the decoder may have been downloaded since the plan
+        self._medium.warn(settings)
+        check.make(
+            launcher, pieces, partial(_sample, self._weights, self._medium, settings, batch, pieces), self._finish
+        )
 
     @cached_property
     def _weights(self) -> Weights:
@@ -115,9 +122,10 @@ class Sample(Job):
         }
         settings = medium.resolve(self.settings).model_copy(update=chosen)
         source = {"weights": weights.named, "model": weights.description.model.model_dump(mode="json")}
-        output = Output(self.out, medium.kind, medium.recorded(settings) | source, _MAY_CHANGE)
-        output.check()
-        return settings, Pieces(output, settings.count, settings.shard_size)
+        idle = ("guided_channels", "guidance_interval") if settings.guidance == 1 else ()
+        output = Output(self.out, medium.kind, medium.recorded(settings) | source, _MAY_CHANGE + idle)
+        (pieces := Pieces(output, settings.count, settings.shard_size)).check()
+        return settings, pieces
 
     def _finish(self, pieces: Pieces, lease: Lease) -> None:
         manifest, exports = pieces.assemble(), self._medium.exports(self.settings)

@@ -3,16 +3,31 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
 from infra.errors import Fault, UserError
 from infra.launch.jobs import Job
-from infra.storage.files import Location, read_json, write_json
+from infra.launch.launcher import Launcher
+from infra.storage.files import Location, write_json
 from infra.telemetry.terminal import say
-from pipeline.manifests import FORMAT_VERSION, MANIFEST, Kind
+from pipeline.folders import is_our_folder
+from pipeline.identity.code import Code, changes_since, current_code
+from pipeline.identity.content import begin_command, fingerprint
+from pipeline.identity.differences import differences
+from pipeline.manifests import FORMAT_VERSION
 from pipeline.results.report import refresh_report
-from pipeline.results.scores import SCORES, scores_in
-from pipeline.shards.format import ShardManifest
+from pipeline.results.scores import SCORES, read_score
+
+SUPERSEDED = "superseded"
+
+
+class Question(NamedTuple):
+    name: str
+    """Of the score's file. It has a hash of the protocol and the main inputs."""
+    inputs: dict[str, str | None]
+    """Their identities. The first is what is scored."""
+    compute: Callable[[Launcher], dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +35,9 @@ class Scoring(Job):
     """`out` is what is scored."""
 
     owns_folder = False
-    scored_kind: ClassVar[Kind]
 
-    trusts_stored: bool = field(default=False, repr=False)
-    """Take a stored score of the same request for done, without looking whether its other inputs have changed."""
+    is_awaited: bool = field(default=True, repr=False)
+    """A command waits to print it. Otherwise a score that cannot be stored is lost, which is a failure."""
     report: Location | None = field(default=None, repr=False)
     """A folder whose report to bring up to date, for when no command may be waiting to."""
 
@@ -31,25 +45,71 @@ class Scoring(Job):
     @abstractmethod
     def request(self) -> dict[str, Any]: ...
 
-    def finished(self) -> str | None:
-        if self.trusts_stored and (self.out / MANIFEST).is_file():
-            wanted = (ShardManifest.read(self.out, self.scored_kind).identity, self.request)
-            if any((score["samples"]["fingerprint"], score.get("request")) == wanted for score in scores_in(self.out)):
-                return f"{self.out} is already scored."
-        return None
+    @abstractmethod
+    def question(self) -> Question:
+        """It may download a network and read every input, so a plan does not ask."""
 
-    def stored_or(self, compute: Callable[[], dict[str, Any]], name: str, *, is_ours: bool) -> dict[str, Any]:
-        """A score is kept inside our own folders, and beside anyone else's."""
-        location = self.out.resolve()
-        file = (location / SCORES if is_ours else location.with_name(f"{location.name}.scores")) / f"{name}.json"
-        if not (record := read_json(file, None)):
-            record = compute() | {"format_version": FORMAT_VERSION, "request": self.request}
+    def finished(self) -> str | None:
+        if not (record := self.stored_result()):
+            return None
+        return f"{self.out} is already scored." + changes_since([Code(**code) for code in record.get("code", ())])
+
+    def stored_result(self) -> dict[str, Any] | None:
+        return self._stored(self.question()) if self._files() else None
+
+    def answer(self, launcher: Launcher) -> dict[str, Any]:
+        begin_command()  # it may start days after its command looked at the inputs
+        question = self.question()
+        if not (record := self._stored(question)):
+            record = question.compute(launcher) | {
+                "format_version": FORMAT_VERSION,
+                "request": self.request,
+                "inputs": question.inputs,
+                "code": [current_code().model_dump()],
+                "time": datetime.now(UTC).isoformat(),
+            }
             try:
-                write_json(file, record)
-            except (Fault, UserError) as error:  # the folder may be someone else's, and read-only
-                if self.trusts_stored:  # but nobody is there to read this one
+                self._store(question, record)
+            except (Fault, UserError, PermissionError) as error:  # the folder may be someone else's, and read-only
+                if not self.is_awaited:
                     raise
                 say(f"The score is not stored. {error}")
         if self.report:
             refresh_report(self.report)
         return record
+
+    @property
+    def _folder(self) -> Location:
+        """A score is kept inside our own folders, and beside anyone else's."""
+        location = self.out.resolve()
+        return location / SCORES if is_our_folder(location) else location.with_name(f"{location.name}.scores")
+
+    def _files(self) -> list[Location]:
+        return list(self._folder.glob("[!.]*.json"))
+
+    def _stored(self, question: Question) -> dict[str, Any] | None:
+        record = read_score(self._folder / f"{question.name}.json")
+        return record if record and not differences(record.get("inputs", {}), question.inputs) else None
+
+    def _store(self, question: Question, record: dict[str, Any]) -> None:
+        """An earlier answer to the same request is of inputs that have changed since, so it is set aside."""
+        own = self._folder / f"{question.name}.json"
+        for file in self._files():
+            if (old := read_score(file)) and (file == own or _asks_the_same(old, record)):
+                write_json(self._folder / SUPERSEDED / f"{fingerprint(old)}-{file.name}", old)
+                file.unlink(missing_ok=True)
+        write_json(own, record)
+
+
+def _asks_the_same(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    def subject(record: dict[str, Any]) -> str:
+        return record["samples"]["fingerprint"] if "samples" in record else record["weights"]["sha256"]
+
+    def reference(record: dict[str, Any]) -> tuple:
+        return record["features"]["name"], record["reference"]["location"], record["reference"]["count"]
+
+    if subject(old) != subject(new):
+        return False
+    if "request" in old:
+        return old["request"] == new["request"]
+    return "reference" in old and "reference" in new and reference(old) == reference(new)

@@ -1,8 +1,11 @@
 """Documents to token shards."""
 
+import hashlib
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
@@ -13,7 +16,9 @@ from infra.storage.files import Location
 from infra.storage.lease import Lease
 from infra.telemetry import gauges
 from infra.telemetry.terminal import say
-from pipeline.folders import Output, stored_settings
+from pipeline.folders import Output, check_outside, stored_settings
+from pipeline.identity.content import fingerprint, remembered
+from pipeline.identity.differences import inputs
 from pipeline.settings.text import TokenizeSettings
 from pipeline.shards import tokens
 from pipeline.shards.format import Example
@@ -37,20 +42,22 @@ class Tokenize(Job):
 
     @classmethod
     def of(cls, source: Location, out: Location, settings: TokenizeSettings) -> Self:
+        check_outside(out, source)
         corpus, tokenizer = Corpus.open(source, settings), load_tokenizer(settings.tokenizer)
-        recorded = settings.model_dump(mode="json") | {
-            "source": {"location": corpus.location, "files": corpus.identity},
+        recorded = settings.model_dump(mode="json", exclude={"split"}) | {
+            "source": {"location": corpus.location, "files": corpus.layout},
             "fingerprint": tokenizer.fingerprint,
             "vocabulary": tokenizer.vocabulary,
             "dtype": tokenizer.dtype.str,
             "bos": tokenizer.bos,
             "eos": tokenizer.eos,
+            **inputs(tokenizer=tokenizer.identity),
         }
         stored, wanted = stored_settings(out, "tokens"), settings.validation_documents
         if stored and wanted is None:
             recorded["validation_documents"] = stored["validation_documents"]
-        Output(out, "tokens", recorded, _MAY_CHANGE).check()
-        split = Split(**stored["split"]) if stored else find_split(corpus, wanted)
+        Output(out, "tokens", recorded, (*_MAY_CHANGE, *corpus.idle)).check()
+        split = Split(*remembered(fingerprint("split", corpus.stamp(), wanted), partial(find_split, corpus, wanted)))
         training, validation = shards_of(corpus, split, settings.shard_bytes)
         recorded |= {"validation_documents": split.documents, "split": split._asdict()}
         return cls(
@@ -65,11 +72,14 @@ class Tokenize(Job):
         return count_receipts(self.out)
 
     def finished(self) -> str | None:
-        return f"{self.out} is already complete, with {self._totals()}." if self._pieces.is_complete() else None
+        if not self._pieces.is_complete():
+            return None
+        self._check()
+        return f"{self.out} is already complete, with {self._totals()}.{self._pieces.output.code_changes()}"
 
     def plan(self, machines: Machines) -> Plan:
         pieces = self._pieces
-        pieces.output.check()
+        self._check()
         size = sum(map(self._bytes, pieces.missing()))
         pieces.output.check_space(size / 4, "tokenizing")  # at least: a token is about four bytes of text
         say(
@@ -80,7 +90,26 @@ class Tokenize(Job):
 
     @property
     def _pieces(self) -> Pieces:
-        return Pieces(Output(self.out, "tokens", self.recorded, _MAY_CHANGE), len(self.shards), 1, self.training_shards)
+        output = Output(self.out, "tokens", self.recorded, (*_MAY_CHANGE, *self.corpus.idle))
+        return Pieces(output, len(self.shards), 1, self.training_shards)
+
+    def _check(self) -> None:
+        self._pieces.check()
+        self._pieces.check_content(self.corpus.location, self._stamp, self._read_content)
+
+    def _stamp(self, piece: int) -> str:
+        return fingerprint([(self.corpus.stamp([part]), *ends) for part, *ends in self.shards[piece]])
+
+    def _read_content(self, piece: int) -> str:
+        deque(self._documents(piece, content := hashlib.sha256()), maxlen=0)
+        return content.hexdigest()[:16]
+
+    def _documents(self, piece: int, content: Any) -> Iterator[str]:
+        """They are hashed into `content` as they pass."""
+        for part, *ends in self.shards[piece]:
+            for text in islice(self.corpus.documents(part), *ends):
+                content.update(text.encode() + b"\xff")  # UTF-8 never has that byte
+                yield text
 
     def _bytes(self, piece: int) -> int:
         """The part in which validation begins counts for training."""
@@ -91,11 +120,16 @@ class Tokenize(Job):
         tokenizer, mine = load_tokenizer(self.recorded["tokenizer"]), rank.share(missing)
         with rank.progress("Shards", len(mine)) as advance:
             for piece in mine:
-                self._pieces.write(piece, self._examples(piece, tokenizer), guard)
+                self._write(piece, tokenizer, guard)
                 advance(1)
 
-    def _examples(self, piece: int, tokenizer: Tokenizer) -> Iterator[Example]:
-        documents = (text for part, *ends in self.shards[piece] for text in islice(self.corpus.documents(part), *ends))
+    def _write(self, piece: int, tokenizer: Tokenizer, guard: Guard) -> None:
+        examples = self._examples(piece, self._documents(piece, content := hashlib.sha256()), tokenizer)
+        self._pieces.write(
+            piece, examples, guard, lambda: {"content": content.hexdigest()[:16], "stamp": self._stamp(piece)}
+        )
+
+    def _examples(self, piece: int, documents: Iterator[str], tokenizer: Tokenizer) -> Iterator[Example]:
         # The tokenizer lets go of the GIL, so reading and writing go on beside it.
         for number, (run, starts) in enumerate(ahead(tokenizer.encode_documents, _runs(documents), threads=2, depth=2)):
             gauges.note_activity()

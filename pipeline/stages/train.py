@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from dit.weights import native
 from dit.weights.native import Description, checkpoint_folder
 from infra.engine.zero import Execution
 from infra.errors import UserError
@@ -23,12 +24,13 @@ from pipeline.self_check.blame import blaming_the_compiler
 from pipeline.self_check.guard import SelfCheck
 from pipeline.self_check.training import TrainingTrial
 from pipeline.self_check.verdict import Verdict
+from pipeline.settings.idle import idle_in_a_run
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.training import TrainSettings
-from pipeline.training import checkpoints
+from pipeline.training import checkpoints, ledger
 from pipeline.training.execution import plan_execution
 from pipeline.training.images import Images
-from pipeline.training.initial import Initial
+from pipeline.training.initial import Initial, is_replaced
 from pipeline.training.loop import Trainer
 from pipeline.training.subject import Subject
 from pipeline.training.text import Text
@@ -60,15 +62,15 @@ class Train(Job):
         if step < settings.steps or (step == settings.steps and not (self.out / MANIFEST).is_file()):
             return None
         subject = self._subject()
-        self._output(subject, settings, 1, self._initial(subject)).check()
-        return f"{self.out} is already at step {step:,}. Asking for more steps extends it."
+        self._check(output := self._output(subject, settings, 1, self._initial(subject)))
+        return f"{self.out} is already at step {step:,}. Asking for more steps extends it.{output.code_changes()}"
 
     def plan(self, machines: Machines) -> Plan:
         subject = self._subject()
         settings, execution = plan_execution(self.recipe.train, subject.config, machines)
         initial = self._initial(subject)
         output = self._output(subject, settings, machines.ranks, initial)
-        output.check()
+        self._check(output)
         step = self.progress()
         verify(self.data, subject.shards.files, subject.shards.remedy, checksum=False)
         whole = checkpoints.whole_at_once(settings, step, self.out)
@@ -77,6 +79,13 @@ class Train(Job):
         if initial and not step:
             say(initial.summary)
         return Plan(output.settings, partial(self._train, output, subject, settings, execution, initial))
+
+    def _check(self, output: Output) -> None:
+        output.check()
+        ledger.check_nothing_is_lost(self.out)
+        checkpoints.check_belong(output)
+        if output.step:
+            checkpoints.check_weights(self.out, output.step)
 
     def _subject(self) -> Subject:
         return (Text if self.recipe.is_text else Images).read(self.data, self.recipe)
@@ -87,7 +96,13 @@ class Train(Job):
         before = stored["train"].get("init_from") if stored else None
         if before and not settings.init_from:
             raise UserError(f"{self.out} was started from {before}. To resume it, give --init-from {before} again.")
-        if not settings.init_from or before == str(settings.init_from):
+        if not settings.init_from:
+            return None
+        if (
+            stored
+            and before == str(settings.init_from)
+            and not is_replaced(settings.init_from, stored["initial_weights"])
+        ):
             return None
         return Initial.of(settings.init_from, subject.describe(settings))
 
@@ -95,7 +110,7 @@ class Train(Job):
         recorded = {"model": subject.config.model_dump(mode="json"), "train": settings.model_dump(mode="json")}
         earlier = (stored_settings(self.out, "run") or {}).get("initial_weights") if settings.init_from else None
         started = {"initial_weights": initial.weights.sha256 if initial else earlier, "ranks": ranks}
-        return run_output(self.out, recorded | subject.recorded() | started)
+        return run_output(self.out, recorded | subject.recorded() | started, idle_in_a_run(self.recipe))
 
     def _describe(self, subject: Subject, settings: TrainSettings, step: int, initial: Initial | None) -> Description:
         before = identify(self.out, step, ema=True) if step else initial.weights if initial else None
@@ -113,26 +128,28 @@ class Train(Job):
     ) -> None:
         data, out, shards = self.data, self.out, subject.shards
         with output.claim() as lease, attempt(out, lease) as restarts:
+            self._check(output := replace(output, step=self.progress()))  # this job may have waited for another
+            ledger.note(out, native.checkpoints(out).keys() - ledger.saved(out).keys())
             if (step := self.progress()) < settings.steps:
                 if step:
                     checkpoints.check(out, step)
                 elif isinstance(data, Path):  # each example is also checked as it is read, which must do for S3
                     verify(data, shards.files, shards.remedy, checksum=True, show=len(shards.shards) > 100)
                 description = self._describe(subject, settings, step, initial)
+                ledger.keep_the_log(out, step)
                 (out / MANIFEST).unlink(missing_ok=True)
                 checkpoints.prune(out, settings.keep_checkpoints)
                 what = (subject, out, self._scratch(), description, settings, execution)
-                trainer = Trainer(*what, output.settings, step, restarts, lease, initial)
+                trainer = Trainer(*what, output.stored(), step, restarts, lease, initial)
                 wanted = TunedPath(bool(settings.kernels), execution.cuda_graphs, execution.compile)
                 check = SelfCheck(
                     self.recipe.train, wanted, launcher.machines, TrainingTrial(subject, settings, execution)
                 )
                 output = check.run(launcher, partial(self._launch, trainer, output))
-            checkpoints.prune(out, settings.keep_checkpoints)
             last = f"checkpoints/{checkpoint_folder(out, self.progress()).name}/{MANIFEST}"
             files = [FileRecord.of(name, out / name) for name in (METRICS, last)]
             lease.check()
-            Manifest(kind="run", settings=output.settings, files=files).write(out)
+            Manifest(**dict(output.stored()), files=files).write(out)
         say(f"{out} is at step {settings.steps:,}.")
 
     def _launch(self, trainer: Trainer, output: Output, launcher: Launcher, verdict: Verdict) -> Output:
@@ -147,7 +164,7 @@ class Train(Job):
             trainer,
             settings=trainer.settings.model_copy(update=path._asdict()),
             execution=path.applied_to(trainer.execution),
-            recorded_settings=output.settings,
+            recorded=output.stored(),
             first_step=step,
         )
         launcher.gang(partial(blaming_the_compiler, trainer.train))

@@ -10,6 +10,7 @@ from pipeline.folders import Output, run_output, stored_settings
 from pipeline.manifests import MANIFEST
 from pipeline.results.paper import IMAGENET_IMAGES
 from pipeline.results.scores import scores_in
+from pipeline.settings.idle import idle_in_a_run
 from pipeline.sweeps.sweep import Member, Sweep
 from pipeline.trials import Evaluation
 
@@ -71,7 +72,7 @@ def _is_trained(member: Member, is_encoded: bool) -> bool:
     """It refuses a run of other settings. Without shards, the model is only a guess."""
     run, train = member.trial.run, member.trial.recipe.train
     model = {"model": member.model.model_dump(mode="json")} if is_encoded else {}
-    run_output(run, model | {"train": train.model_dump(mode="json")}).check()
+    run_output(run, model | {"train": train.model_dump(mode="json")}, idle_in_a_run(member.trial.recipe)).check()
     return max(checkpoints(run), default=0) >= train.steps
 
 

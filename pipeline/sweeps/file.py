@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import PositiveInt, field_validator
 
 from infra.errors import UserError
-from pipeline.folders import flatten
+from pipeline.identity.differences import flatten
 from pipeline.settings.base import AnyPath, merge, validate
 from pipeline.settings.recipe import Recipe, RecipeFile
 

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
+
+from pydantic_core import to_jsonable_python
 
 from dit.models.config import DiTConfig
 from dit.weights.native import GPT2_VOCABULARY, checkpoints
@@ -13,10 +15,11 @@ from infra.errors import UserError
 from infra.storage.files import Location, locate, read_json
 from pipeline import costs
 from pipeline.folders import RUN, SAMPLES
+from pipeline.identity.differences import flatten
 from pipeline.manifests import MANIFEST
 from pipeline.results.runs import Run, find_runs
 from pipeline.settings.base import read_settings
-from pipeline.settings.recipe import PACKAGED, Recipe, combine, recipe_layers, resolve
+from pipeline.settings.recipe import PACKAGED, Recipe, combine, recipe_layers, refuse_idle, resolve
 from pipeline.settings.site import Site
 from pipeline.settings.text import check_tokenizer
 from pipeline.shards.format import ShardManifest
@@ -32,6 +35,8 @@ class Member:
     trial: Trial
     folder: Location
     model: costs.Config
+    changes: dict[str, Any] = field(default_factory=dict)
+    """Its entry among the trials, by dotted name."""
 
     @property
     def training_gflops(self) -> float:
@@ -77,7 +82,7 @@ class Sweep:
                 trial.check(model)
             except UserError as error:
                 raise UserError(f"{path}, trial {name}: {error}") from None
-            return Member(trial, folder, model)
+            return Member(trial, folder, model, flatten(to_jsonable_python(change.layer)))
 
         exists = to_run and (data / MANIFEST).is_file()
         shards = ShardManifest.read(data, "tokens" if recipe.is_text else "latents") if exists else None
@@ -89,6 +94,8 @@ class Sweep:
                 name = f"{entry.name}/{run.name}" if len(file.runs) > 1 and run.name != entry.name else run.name
                 members.append(_existing(run, name, out / folder_name(name), variants))
         _check_folders(members, path)
+        recipes = [each for m in members for evaluation in m.trial.evaluations for each in evaluation.scorings]
+        refuse_idle(recipes or [recipe], [*base, *(change.layer for change in (*to_run, *ways)), flags])
         return cls(file, recipe, out, data, members)
 
     def largest_first(self) -> list[Member]:

@@ -1,123 +1,124 @@
 """A listed set of text files, cut into parts that can be read independently."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Self
 
 from infra.background import ahead
 from infra.errors import UserError
-from infra.storage.files import Location
+from infra.storage.files import Location, version_of
 from infra.telemetry.terminal import say
-from pipeline.manifests import fingerprint
-from pipeline.settings.splits import splits_in
+from pipeline.identity.content import fingerprint
 from pipeline.settings.text import EMBEDDED_PROSE, TokenizeSettings
 from pipeline.sources.completeness import check_counts, check_no_gaps
 from pipeline.sources.listing import list_files
-from pipeline.sources.source import DATA
+from pipeline.sources.source import DATA, Entry
+from pipeline.sources.tables import open_table
 from pipeline.text import readers
 from pipeline.text.readers import COMPRESSIONS, Format
+from pipeline.text.selection import format_of, select
 
-_FORMATS: dict[str, Format] = {
-    **dict.fromkeys((".txt", ".text", ".md"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-    **dict.fromkeys((".tar", ".tgz"), "archive"),
-    ".parquet": "parquet",
-}
 _PARTS_IN_A_SHARD = 16  # the part in which validation begins is read twice
-_ABOUT_THE_DATA = ("readme", "license", "licence", "notice")
+_SETTINGS_FOR = {"column": {"jsonl", "table"}, "documents": {"text"}}
 
 
 class Part(NamedTuple):
     file: Location
     format: Format
     size: int
-    """In bytes as stored, or for Parquet as unpacked."""
+    """In bytes as stored, or for a table as unpacked."""
     start: int = 0
     stop: int | None = None
+    version: int = 0
 
 
 @dataclass(frozen=True)
 class Corpus:
     location: str
-    identity: str
+    layout: str
+    """A fingerprint of the files' names and sizes, which decide where shards begin."""
     parts: list[Part]
     column: str
+    idle: tuple[str, ...]
+    """The settings that none of its files has a use for."""
 
     @classmethod
     def open(cls, location: Location, settings: TokenizeSettings) -> Self:
-        root = DATA / "prose.jsonl.xz" if location == EMBEDDED_PROSE else location.resolve()
-        if is_one_file := root.is_file():
-            root, sizes = root.parent, {root.name: root.stat().st_size}
-        elif root.is_dir():
-            sizes = {entry.name: entry.size for entry in list_files(root)}
-        else:
-            raise UserError(f"{location.absolute()} does not exist. Give a file or a folder of documents.")
-        formats = {name: kind for name in sizes if (kind := _format_of(name, is_one_file))}
-        if not formats:
-            raise UserError(f"{location} holds no .txt, .jsonl, .parquet or .tar file, plain or compressed.")
-        _check_one_split(root, list(formats))
-        if not is_one_file:
-            # Numbered text files are chapters, and JSON Lines are often named by the month.
-            check_counts(root, [name for name, kind in formats.items() if kind != "text"])
-            check_no_gaps(root, [name for name, kind in formats.items() if kind in ("parquet", "archive")])
-        if others := sizes.keys() - formats.keys():
-            say(f"Passed over {len(others):,} files that are not documents, such as {root / min(others)}.")
-        files = [Part(root / name, kind, sizes[name]) for name, kind in formats.items()]
-        parts = [part for cut in ahead(partial(_cut, settings), files, threads=8, depth=16) for part in cut]
+        files, entries = _files(location, settings.split)
+        if not files:
+            raise UserError(f"{location} holds no .txt, .jsonl, .parquet, .arrow or .tar file, plain or compressed.")
+        kinds = {part.format for part in files.values()}
+        idle = tuple(name for name, needs in _SETTINGS_FOR.items() if not kinds & needs)
+        for name in idle:
+            if getattr(settings, name) != getattr(TokenizeSettings(), name):
+                raise UserError(f"No file of {location} has a use for --{name}, so it would do nothing. Leave it out.")
+        wholes = [part._replace(version=entries[name].version) for name, part in files.items()]
+        parts = [part for cut in ahead(partial(_cut, settings), wholes, threads=8, depth=16) for part in cut]
         named = str(location if location == EMBEDDED_PROSE else location.resolve())
-        return cls(named, fingerprint([(name, sizes[name]) for name in formats]), parts, settings.column)
+        return cls(
+            named, fingerprint([(name, part.size) for name, part in files.items()]), parts, settings.column, idle
+        )
+
+    def stamp(self, numbers: Iterable[int] | None = None) -> str:
+        """Of those parts, or of all, and of how they are read."""
+        parts = self.parts if numbers is None else [self.parts[number] for number in numbers]
+        return fingerprint(self.column, [(part.file.name, *part[1:]) for part in parts])
 
     def documents(self, number: int) -> Iterator[str]:
         """Of one part, without the empty ones."""
-        file, kind, _, start, stop = self.parts[number]
+        file, kind, _, start, stop, _ = self.parts[number]
         if kind == "text":
-            texts = readers.whole_file(file)
+            texts = readers.separated(file, start, stop)
         elif kind == "archive":
             texts = readers.archive(file)
-        elif kind == "parquet":
-            texts = readers.parquet_rows(file, start, stop or 0, self.column)
+        elif kind == "table":
+            texts = readers.rows(file, start, stop or 0, self.column)
         else:
             texts = readers.lines(file, start, stop, self.column if kind == "jsonl" else None)
         return (readers.unix_lines(text) for text in texts if text and not text.isspace())
 
 
-def _check_one_split(root: Location, names: list[str]) -> None:
-    """Joined, a data set's test split would be trained on."""
-    held_out = [name for name in names if splits_in(name) - {"train"}]
-    if held_out and all(map(splits_in, names)) and len(held_out) < len(names):
-        raise UserError(
-            f"{root} holds training files, and others such as {held_out[0]}. Give a file or folder with only the "
-            "training documents; the last of those are set aside for validation."
-        )
-
-
-def _format_of(path: str, was_named: bool) -> Format | None:
-    name = path.rpartition("/")[2].lower()
-    compression = next((suffix for suffix in COMPRESSIONS if name.endswith(suffix)), "")
-    stem, dot, extension = name.removesuffix(compression).rpartition(".")
-    if not was_named and (stem or extension) in _ABOUT_THE_DATA:
-        return None
-    if extension == "json" and (compression or was_named):  # a plain .json in a folder describes the data set
-        return "jsonl"
-    return _FORMATS.get(dot + extension) or ("archive" if compression == ".xz" else None)
+def _files(location: Location, split: str | None) -> tuple[dict[str, Part], dict[str, Entry]]:
+    """By name, each file of documents as one part, and what the file system says of it."""
+    root = DATA / "prose.jsonl.xz" if location == EMBEDDED_PROSE else location.resolve()
+    if root.is_file():
+        if split not in (None, "all"):
+            raise UserError(f"{location} is one file, so it has no splits. Leave --split out.")
+        # In the Hub's cache, it is a link to a file without an extension.
+        kind, status = format_of(root.name, was_named=True) or format_of(location.name, was_named=True), root.stat()
+        file = root if format_of(root.name, was_named=True) else location.absolute()
+        entries = {file.name: Entry(file.name, 0, status.st_size, version_of(status))}
+        return {file.name: Part(file, kind, status.st_size)} if kind else {}, entries
+    if not root.is_dir():
+        raise UserError(f"{location.absolute()} does not exist. Give a file or a folder of documents.")
+    entries = {entry.name: entry for entry in list_files(root)}
+    formats = select(root, list(entries), split) if any(map(format_of, entries)) else {}
+    # Numbered text files are chapters, and JSON Lines are often named by the month.
+    check_counts(root, [name for name, kind in formats.items() if kind != "text"])
+    check_no_gaps(root, [name for name, kind in formats.items() if kind in ("table", "archive")])
+    if formats and (others := entries.keys() - formats.keys()):
+        say(f"Passed over {len(others):,} files that are not documents of the set, such as {root / min(others)}.")
+    return {name: Part(root / name, kind, entries[name].size) for name, kind in formats.items()}, entries
 
 
 def _cut(settings: TokenizeSettings, whole: Part) -> list[Part]:
-    """Only a plain file of lines, or a Parquet file, can be entered in the middle."""
-    file, kind, size, most = whole.file, whole.format, whole.size, -(-settings.shard_bytes // _PARTS_IN_A_SHARD)
-    if kind == "text" and settings.documents == "line":
-        kind = "lines"
-    if kind == "parquet":
-        with readers.parquet_file(file) as table:
-            if settings.column not in table.schema_arrow.names:
-                raise readers.no_column(str(file), settings.column, table.schema_arrow.names)
-            groups = [table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups)]
+    """Only a table, or a plain file of lines or of parted documents, can be entered in the middle."""
+    file, size, most = whole.file, whole.size, -(-settings.shard_bytes // _PARTS_IN_A_SHARD)
+    if whole.format == "text" and settings.documents == "line":
+        whole = whole._replace(format="lines")
+    if whole.format == "table":
+        with open_table(file) as table:
+            if settings.column not in table.schema.names:
+                raise readers.no_column(str(file), settings.column, table.schema.names)
+            groups = [unpacked for _, unpacked in table.groups]
         step = max(1, most * len(groups) // max(1, sum(groups)))
         return [
-            Part(file, kind, sum(groups[at : at + step]), at, min(at + step, len(groups)))
+            whole._replace(size=sum(groups[at : at + step]), start=at, stop=min(at + step, len(groups)))
             for at in range(0, len(groups), step)
         ]
-    if kind in ("lines", "jsonl") and file.suffix.lower() not in COMPRESSIONS:
-        return [Part(file, kind, min(most, size - at), at, at + most) for at in range(0, size, most)]
-    return [Part(file, kind, size)]
+    if whole.format == "archive" or file.suffix.lower() in COMPRESSIONS:
+        return [whole]
+    if whole.format == "text" and not (size > most and readers.is_separated(file)):
+        return [whole]
+    return [whole._replace(size=min(most, size - at), start=at, stop=at + most) for at in range(0, size, most)]

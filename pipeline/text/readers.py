@@ -15,10 +15,15 @@ from typing import IO, Any, Literal
 from infra.errors import UserError
 from infra.storage.files import Location
 from pipeline.sources.members import MOST_TAR_PADDING
+from pipeline.sources.tables import open_table
 
-Format = Literal["text", "lines", "jsonl", "parquet", "archive"]
+Format = Literal["text", "lines", "jsonl", "table", "archive"]
 LONGEST_DOCUMENT_BYTES = 32 * 2**20
-_ROWS_AT_ONCE = 256
+END_OF_TEXT = b"<|endoftext|>"
+_SEPARATOR = re.compile(
+    rb"(?:^(?:\xef\xbb\xbf)?|(?<=\r))[ \t]*<\|endoftext\|>|<\|endoftext\|>(?=[ \t]*(?:\r|$))", re.MULTILINE
+)
+"""At the start or the end of a line. Within one, it is only quoted."""
 _BLANK_LINES = re.compile(r"\n{3,}")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -52,9 +57,33 @@ def unix_lines(text: str) -> str:
     return re.sub("\r\n?", "\n", text) if "\r" in text else text  # looking is many times faster than replacing
 
 
-def whole_file(file: Location) -> Iterator[str]:
+def separated(file: Location, start: int, stop: int | None) -> Iterator[str]:
+    """A text file is one document, unless end-of-text markers part it. These are those that follow one in the range."""
     with opened(file) as stream:
-        yield _decode(stream.read(LONGEST_DOCUMENT_BYTES + 1), lambda: str(file)).strip()
+        position = stream.seek(start - 1) + len(stream.readline()) if start else 0
+        document, is_mine = bytearray(), not start
+        while line := stream.readline(LONGEST_DOCUMENT_BYTES + 1):
+            is_past, position = stop is not None and position >= stop, position + len(line)
+            first, *others = _SEPARATOR.split(line) if END_OF_TEXT in line else [line]
+            document += first
+            for following in others:
+                if is_mine:
+                    yield _decode(bytes(document), file.__str__).strip()
+                if is_past:
+                    return
+                document, is_mine = bytearray(following), True
+            if is_past and not is_mine:
+                return
+            if len(document) > LONGEST_DOCUMENT_BYTES:
+                raise _too_long(str(file))
+        if is_mine:
+            yield _decode(bytes(document), file.__str__).strip()
+
+
+def is_separated(file: Location) -> bool:
+    """Judged by its start."""
+    with opened(file) as stream:
+        return bool(_SEPARATOR.search(stream.read(2**20)))
 
 
 def lines(file: Location, start: int, stop: int | None, column: str | None) -> Iterator[str]:
@@ -69,6 +98,8 @@ def lines(file: Location, start: int, stop: int | None, column: str | None) -> I
             position = stream.seek(start - 1) + len(stream.readline())
         while (stop is None or position < stop) and (line := stream.readline(LONGEST_DOCUMENT_BYTES + 1)):
             position, number = position + len(line), number + 1
+            if not column and END_OF_TEXT in line:
+                line = _SEPARATOR.sub(b"", line)
             if text := _decode(line, place).strip():
                 yield _field(text, column, place) if column else text
 
@@ -107,27 +138,15 @@ def no_column(place: str, column: str, columns: list[str]) -> UserError:
     return UserError(f"{place} has no `{column}`, only {', '.join(columns[:20]) or 'nothing'}. Name it with --column.")
 
 
-@contextmanager
-def parquet_file(file: Location) -> Iterator[Any]:
-    import pyarrow.parquet
-
-    with opened(file) as stream:
-        try:
-            yield pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
-        except pyarrow.ArrowInvalid as error:
-            raise UserError(f"{file} is not a whole Parquet file ({error}). Copy it again.") from None
-
-
-def parquet_rows(file: Location, start: int, stop: int, column: str) -> Iterator[str]:
-    """Of a range of row groups."""
-    with parquet_file(file) as table:
-        for batch in table.iter_batches(_ROWS_AT_ONCE, range(start, stop), [column], use_threads=False):
-            for text in batch.column(0).to_pylist():
-                if not isinstance(text, str | None):
-                    raise UserError(f"{file}: `{column}` is not text. Name the column with --column.")
-                if text and len(text) > LONGEST_DOCUMENT_BYTES:
-                    raise _too_long(f"A row of {file}")
-                yield text or ""
+def rows(file: Location, start: int, stop: int, column: str) -> Iterator[str]:
+    """Of a range of a table's groups."""
+    with open_table(file) as table:
+        for text in table.values(column, range(start, stop)):
+            if not isinstance(text, str | None):
+                raise UserError(f"{file}: `{column}` is not text. Name the column with --column.")
+            if text and len(text) > LONGEST_DOCUMENT_BYTES:
+                raise _too_long(f"A row of {file}")
+            yield text or ""
 
 
 def archive(file: Location) -> Iterator[str]:

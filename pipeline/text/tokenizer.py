@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import chain
+from itertools import batched, chain
 from typing import Any
 
 import numpy as np
 
 from dit.weights.hub import from_pretrained
 from infra.errors import UserError
-from pipeline.manifests import fingerprint
+from pipeline.identity.content import fingerprint
+from pipeline.identity.networks import tokenizer_identity
 from pipeline.settings.text import EMBEDDED_TOKENIZER
 from pipeline.sources.source import DATA
+from pipeline.text.long_documents import LONGEST_AT_ONCE, stretches
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Tokenizer:
     backend: Any
     bos: int
     eos: int
+    identity: str | None
 
     @cached_property
     def vocabulary(self) -> int:
@@ -36,6 +39,14 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Nothing is added."""
+        rows = self._encode_whole([text if len(text) <= LONGEST_AT_ONCE else "" for text in texts])
+        for row, text in zip(rows, texts, strict=True):
+            for batch in batched(stretches(text, self._encode_whole), 4) if len(text) > LONGEST_AT_ONCE else ():
+                for stretch, ids in zip(batch, self._encode_whole([each.text for each in batch]), strict=True):
+                    row += ids[stretch.context_tokens :]
+        return rows
+
+    def _encode_whole(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_documents(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -50,12 +61,16 @@ class Tokenizer:
         return self.backend.decode_batch(rows, skip_special_tokens=False)
 
 
-@cache
 def load_tokenizer(name: str, reads_markers: bool = False) -> Tokenizer:
     """Unless it `reads_markers`, a document that merely quotes `<|endoftext|>` does not end there."""
+    return _load(name, reads_markers, identity_of(name))
+
+
+@cache
+def _load(name: str, reads_markers: bool, version: str | None) -> Tokenizer:
     from transformers import AutoTokenizer
 
-    loaded = from_pretrained(AutoTokenizer, str(DATA / "prose-bpe") if name == EMBEDDED_TOKENIZER else name)
+    loaded = from_pretrained(AutoTokenizer, _place(name), "tokenizer.json")
     eos = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
     if eos is None or not hasattr(loaded, "backend_tokenizer"):
         raise UserError(f"The tokenizer {name} needs a tokenizer.json and an end-of-text token. Choose another.")
@@ -64,4 +79,12 @@ def load_tokenizer(name: str, reads_markers: bool = False) -> Tokenizer:
     backend.no_padding()
     backend.encode_special_tokens = not reads_markers
     bos = next(marker for marker in (loaded.bos_token_id, loaded.cls_token_id, eos) if marker is not None)
-    return Tokenizer(name, backend, bos, eos)
+    return Tokenizer(name, backend, bos, eos, identity_of(name))
+
+
+def identity_of(name: str) -> str | None:
+    return tokenizer_identity(_place(name))
+
+
+def _place(name: str) -> str:
+    return str(DATA / "prose-bpe") if name == EMBEDDED_TOKENIZER else name

@@ -5,8 +5,10 @@ The newest `keep_checkpoints` stay whole. Of an older one, only the EMA weights 
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch.distributed as dist
 from safetensors import SafetensorError
@@ -18,10 +20,13 @@ from infra.engine.zero import PARTS, State
 from infra.errors import Fault, UserError
 from infra.launch.jobs import folder_tag
 from infra.launch.rank import Rank
-from infra.storage.files import Location, atomic, remove_tree
+from infra.storage.files import Location, atomic, remove_tree, write_bytes
 from infra.storage.lease import Lease
-from pipeline.manifests import MANIFEST, FileRecord, Manifest, verify
+from pipeline.folders import Output
+from pipeline.manifests import MANIFEST, FileRecord, Manifest, Stored, verify, verify_rewritten
 from pipeline.settings.training import TrainSettings
+from pipeline.training import ledger
+from pipeline.training.ledger import UNFINISHED
 
 _SNAPSHOT_FILE = "ema.safetensors"
 _WEIGHT_KINDS: dict[str, Literal["ema", "raw"]] = {"ema": "ema", "raw": "raw"}
@@ -60,7 +65,7 @@ def save(
     step: int,
     state: State,
     description: Description,
-    settings: dict[str, Any],
+    recorded: Stored,
     lease: Lease,
     *,
     snapshot: bool,
@@ -76,12 +81,14 @@ def save(
         return _write(folder, f"{part}.safetensors", dict(state.parts[part]), metadata, lease)
 
     try:
+        write_bytes(folder / UNFINISHED, b"")
         with ThreadPoolExecutor(len(state.parts)) as pool:
             files = list(pool.map(write, state.parts))
         lease.check()
         CheckpointManifest(
             kind="checkpoint",
-            settings=settings,
+            settings=recorded.settings,
+            code=recorded.code,
             files=files,
             step=step,
             updates=state.updates,
@@ -91,10 +98,12 @@ def save(
     except Fault as fault:
         if not lease.is_held():
             raise
-        remove_tree(folder)
+        _remove(folder)
         raise Fault(
             f"{fault} Earlier checkpoints are intact, and the run will go on from step {newest_step(run):,}."
         ) from fault
+    (folder / UNFINISHED).unlink()
+    ledger.note(run, [step])
 
 
 def _write(folder: Location, name: str, tensors: dict[str, Tensor], metadata: dict | None, lease: Lease) -> FileRecord:
@@ -108,6 +117,28 @@ def _write(folder: Location, name: str, tensors: dict[str, Tensor], metadata: di
     return record
 
 
+def check_belong(output: Output) -> None:
+    """Refuse a checkpoint that was brought in from another run or step, before it is resumed, scored or pruned."""
+    run = output.folder
+    complete = checkpoints(run)
+    comparison = replace(output, may_change=(*output.may_change, "train.routing_until"))
+    for step in sorted({*_whole(run), *list(complete)[-1:]}):
+        manifest = read_manifest(folder := complete[step])
+        differing = comparison.differences(manifest.settings) + [f"it is of step {manifest.step:,}"] * (
+            manifest.step != step
+        )
+        if differing:
+            raise UserError(f"{folder} is not this run's: {'; '.join(differing)}. Move it away.")
+
+
+def check_weights(run: Location, step: int) -> None:
+    """A quick look. Only a resume needs the rest of the checkpoint."""
+    folder = checkpoint_folder(run, step)
+    files = [file for file in read_manifest(folder).files if file.name == _SNAPSHOT_FILE]
+    verify(folder, files, _remedy(folder), checksum=False)
+    verify_rewritten(folder, files, _remedy(folder))
+
+
 def check(run: Location, step: int) -> None:
     """A damaged checkpoint is an error, never a silent step back to an older one."""
     folder = checkpoint_folder(run, step)
@@ -118,7 +149,14 @@ def check(run: Location, step: int) -> None:
 
 
 def _remedy(folder: Location) -> str:
-    return f"Restore it, or delete {folder} to resume from the one before."
+    earlier = [step for step in _whole(folder.parent.parent) if checkpoint_folder(folder.parent.parent, step) != folder]
+    return "Restore it" + (f", or delete {folder} to resume from step {max(earlier):,}." if earlier else ".")
+
+
+def _whole(run: Location) -> list[int]:
+    """The complete checkpoints that hold more than the EMA weights, oldest first."""
+    bulky = {file.parent for file in run.glob("checkpoints/step-*/*.safetensors") if file.name != _SNAPSHOT_FILE}
+    return [step for step, folder in checkpoints(run).items() if folder in bulky]
 
 
 def load(run: Location, step: int, rank: Rank) -> State:
@@ -151,18 +189,29 @@ def _read(folder: Path, manifest: CheckpointManifest) -> State:
 def prune(run: Location, keep: int) -> None:
     """Also clears what a killed save or prune left. A manifest changes before its files go, so it never lies."""
     complete = checkpoints(run)
-    bulky = {file.parent for file in run.glob("checkpoints/step-*/*.safetensors") if file.name != _SNAPSHOT_FILE}
-    for folder in filter(bulky.__contains__, list(complete.values())[:-keep]):
+    for folder in (complete[step] for step in _whole(run) if step not in list(complete)[-keep:]):
         manifest = read_manifest(folder)
         if not manifest.snapshot:
+            write_bytes(folder / UNFINISHED, b"")
             (folder / MANIFEST).unlink()
-            remove_tree(folder)
             continue
         if len(manifest.files) > 1:
             kept = [file for file in manifest.files if file.name == _SNAPSHOT_FILE]
             manifest.model_copy(update={"files": kept}).write(folder)
         for name in {f"{part}.safetensors" for part in PARTS} - {_SNAPSHOT_FILE}:
             (folder / name).unlink(missing_ok=True)
-    for folder in run.glob("checkpoints/step-" + "[0-9]" * 8):
-        if folder not in complete.values():
-            remove_tree(folder)
+    marks: list[Location] = [*run.glob(f"checkpoints/step-*/{UNFINISHED}")]
+    for mark in marks:
+        if (mark.parent / MANIFEST).is_file():
+            mark.unlink()
+        else:
+            _remove(mark.parent)
+
+
+def _remove(folder: Location) -> None:
+    """Only our own files. Whatever a user has put there stays."""
+    for name in (MANIFEST, *(f"{part}.safetensors" for part in PARTS), UNFINISHED):
+        (folder / name).unlink(missing_ok=True)
+    if isinstance(folder, Path):
+        with suppress(OSError):
+            folder.rmdir()

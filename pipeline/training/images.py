@@ -13,13 +13,16 @@ from dit.models.routing import Route
 from dit.objectives.ddpm.chain import Chain
 from dit.objectives.ddpm.loss import DDPMLoss
 from dit.objectives.flow.loss import FlowLoss
-from dit.weights.native import Description, Latents
+from dit.weights.native import Description
 from infra.errors import UserError
 from infra.launch.rank import Rank
 from infra.storage.files import Location
-from pipeline.manifests import fingerprint
+from pipeline.identity import format_1
+from pipeline.identity.content import fingerprint
+from pipeline.identity.differences import inputs
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.training import TrainSettings
+from pipeline.shards import latents
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.reader import ShardReader
 from pipeline.training.batches import LatentBatch, Order, latent_batches
@@ -55,22 +58,17 @@ class Images(Subject):
         return f"{self.shards.count:,} images of {self.config.classes:,} classes"
 
     def recorded(self) -> dict[str, Any]:
-        # Of the images and how they were encoded, not of the bytes: purged shards can be remade on other hardware.
-        settings, made_from = self.shards.settings, [(shard.inputs, shard.skipped) for shard in self.shards.shards]
-        identity = fingerprint(settings["source"]["file_names"], settings["vae"], settings["scale"], made_from)
-        return {"data": {"location": str(self.data.resolve()), "images": self.shards.count, "fingerprint": identity}}
+        by_sizes = format_1.latents_fingerprint(self.shards.settings, self.shards.shards)
+        data = {"location": str(self.data.resolve()), "images": self.shards.count, "fingerprint": by_sizes}
+        return {"data": data} | inputs(data=latents.identity(self.shards))
 
     def describe(self, settings: TrainSettings) -> Description:
-        null_label, encoded = self.config.classes, self.shards.settings
-        seen = np.append(ShardReader(self.data, self.shards).labels, [null_label] if settings.label_dropout else [])
-        unseen = tuple(np.setdiff1d(np.arange(null_label + 1), seen).tolist())
-        latents = Latents(
-            vae=encoded["vae"],
-            scale=encoded["scale"],
-            unseen_labels=unseen,
-            class_names=fingerprint(self.shards.classes),
-        )
-        return Description(model=self.config, kind="ema", latents=latents)
+        labels = ShardReader(self.data, self.shards).labels
+        own = {
+            "unseen_labels": settings.unseen_labels(np.unique(labels).tolist(), self.config.classes),
+            "class_names": fingerprint(self.shards.classes),
+        }
+        return Description(model=self.config, kind="ema", latents=latents.described(self.shards).model_copy(update=own))
 
     def open(self, settings: TrainSettings, rank: Rank) -> Course:
         reader, shape = ShardReader(self.data, self.shards), self.config.latent_shape

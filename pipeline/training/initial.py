@@ -1,21 +1,39 @@
 """Starting a run from another model's weights."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from torch import Tensor
 
+from dit.errors import WeightsError
 from dit.models.base import Transformer
 from dit.models.config import SIZES
-from dit.weights.native import Description
+from dit.weights.native import Description, checkpoints, weights_file
 from infra.errors import UserError
 from infra.storage.files import Location
-from pipeline.folders import differences
+from pipeline.identity.content import file_sha256
+from pipeline.identity.differences import differences
+from pipeline.training import ledger
 from pipeline.weights import Weights, fetched, identify
 
 _MAY_DIFFER = {"classes", "latent_size", "length", "dropout"}
 """Positions are tables that no model learns, so they simply reach further."""
 _CLASS_TABLE = "class_embedding.weight"
+
+
+def is_replaced(location: Location, sha256: str) -> bool:
+    """Whether other weights lie there now. They may be gone, and their own run may have moved on."""
+    if not location.exists():
+        return False
+    if not location.is_file() and (steps := checkpoints(location).keys() | ledger.saved(location).keys()):
+        return not any(
+            ledger.has_made(location, step, "ema", sha256) for step in steps
+        ) and not ledger.began_in_format_1(location)
+    with suppress(WeightsError):
+        file, recorded = weights_file(location, None, ema=True)
+        return (recorded or file_sha256(file)) != sha256
+    return False
 
 
 @dataclass(frozen=True)
@@ -49,7 +67,10 @@ class Initial:
         elif "classes" in ours and not found.latents.class_names:
             summary += " It does not name its classes, and keeps their table."
         is_bundled = found.latents.vae == str(weights.file.absolute().parent.parent / "vae")  # so of no known name
-        if found.latents.vae != wanted.latents.vae and not is_bundled:
+        is_same = found.latents.vae == wanted.latents.vae or is_bundled
+        if found.latents.encoder and wanted.latents.encoder:
+            is_same = found.latents.encoder == wanted.latents.encoder
+        if not is_same:
             summary += f" It was trained on latents of {found.latents.vae}, and these are of {wanted.latents.vae}."
         return cls(weights, has_other_classes, summary)
 

@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +30,8 @@ from infra.telemetry.terminal import say
 from infra.telemetry.wandb import Mirror
 from pipeline.costs import checkpoint_bytes, step_gflops
 from pipeline.folders import run_name
+from pipeline.identity import format_1
+from pipeline.manifests import Stored
 from pipeline.results.gauges import ScoreGauges
 from pipeline.settings.site import compiled_folder
 from pipeline.settings.training import TrainSettings
@@ -49,7 +50,7 @@ class Trainer:
     description: Description
     settings: TrainSettings
     execution: Execution
-    recorded_settings: dict[str, Any]
+    recorded: Stored
     first_step: int
     restarts: int
     lease: Lease
@@ -123,6 +124,7 @@ class Trainer:
             clip_norm=settings.clip_norm,
             ema_decay=settings.ema_decay,
             ema_ramp=settings.ema_ramp,
+            ema_corrected=not format_1.began_in_it(self.recorded.settings),
             apart=course.apart,
         )
         return Engine(model, loss, course.blank(self.execution.micro_batch), adamw, self.execution, rank, state)
@@ -136,13 +138,13 @@ class Trainer:
         gauges.labelled.update(ScoreGauges(self.run).by_name())
         _note_checkpoint(self.first_step)
         project, name = self.settings.wandb, run_name(self.run.resolve())
-        mirror = Mirror(project, name, self.run, self.recorded_settings) if project else None
+        mirror = Mirror(project, name, self.run, self.recorded.settings) if project else None
         return MetricsLog(self.run, self.first_step, self.lease, mirror)
 
     def _save(self, step: int, state: State, log: MetricsLog) -> None:
         log.flush()
         snapshot = self.settings.keeps_snapshot_of(step)
-        checkpoints.save(self.run, step, state, self.description, self.recorded_settings, self.lease, snapshot=snapshot)
+        checkpoints.save(self.run, step, state, self.description, self.recorded, self.lease, snapshot=snapshot)
         _note_checkpoint(step)
         checkpoints.prune(self.run, self.settings.keep_checkpoints)
 

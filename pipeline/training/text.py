@@ -22,6 +22,7 @@ from infra.engine.optimizer import Apart
 from infra.errors import UserError
 from infra.launch.rank import Rank
 from infra.storage.files import Location
+from pipeline.identity.differences import inputs
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.text import LangDiTSettings, check_tokenizer
 from pipeline.settings.training import TrainSettings
@@ -77,7 +78,7 @@ class Text(Subject):
             "documents": sum(shard.documents or 0 for shard in shards.shards),
             "fingerprint": shards.identity,
         }
-        return {"objective": self.langdit.objective(), "data": data}
+        return {"objective": self.langdit.objective(), "data": data} | inputs(data=shards.identity)
 
     def describe(self, settings: TrainSettings) -> Description:
         made = self.shards.settings

@@ -50,6 +50,7 @@ def test_the_third_command_runs_the_scaling_study(dit, source, tiny_vae, tmp_pat
 
 OUR_OWN_GROUP = """
 def _gang(self, gang=Rank.gang):
+    import torch.distributed as dist
     assert not dist.is_initialized(), "Ray has made a group, which is bound to no device"
     return gang(self)
 
@@ -66,7 +67,7 @@ def test_the_doctor_and_odd_paths_under_ray(site, command, source, tiny_vae, lat
     encode = command("encode", "l'été $(x)/", "it's out/", size=32, vae=tiny_vae, shard_size=12, ranks_per_node=1)
     assert "2 ranks agree" in doctor.stdout.read()
     assert (doctor.wait(), encode.wait()) == (0, 0)
-    assert read_json("it's out/manifest.json") == read_json(latents / "manifest.json")
+    assert read_json("it's out/manifest.json") | {"code": 0} == read_json(latents / "manifest.json") | {"code": 0}
 
 
 def test_a_lost_worker_and_a_stopped_job_both_resume_exactly(command, recipe, latents, checkout, on_two_ranks):

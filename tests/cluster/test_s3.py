@@ -8,7 +8,7 @@ import pytest
 
 from dit.weights.native import checkpoints
 from infra.storage import lease
-from infra.storage.files import atomic, remove_partials, remove_tree, sha256_of, sizes_in, write_bytes
+from infra.storage.files import atomic, remove_partials, remove_tree, sha256_of, statuses_in, write_bytes
 from infra.telemetry.metrics import read_metrics
 from pipeline.sources.opening import open_source
 from tests.cluster.services import S3_KEYS
@@ -45,7 +45,7 @@ def test_paths_answer_as_they_do_on_a_disk(bucket, tmp_path):
     for name in ("a", "a/b", "a/1", *names):
         here, there = ((path.exists(), path.is_file(), path.is_dir()) for path in (disk / name, s3 / name))
         assert here == there, name
-    assert sizes_in(s3) == {"6.json": 6}
+    assert {name: status.st_size for name, status in statuses_in(s3).items()} == {"6.json": 6}
     remove_tree(s3 / "a")
     assert sorted(s3.listing(deep=True)) == sorted(names[3:])
 
@@ -53,7 +53,7 @@ def test_paths_answer_as_they_do_on_a_disk(bucket, tmp_path):
 def test_long_listings_are_paged_and_large_files_go_in_parts(bucket):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda number: (bucket / f"many/{number}").write_bytes(b"x"), range(1100)))
-    assert len(sizes_in(bucket / "many")) == 1100
+    assert len(statuses_in(bucket / "many")) == 1100
     with atomic(bucket / "large") as file:
         file.write_bytes(os.urandom(20 * 2**20))
         expected = sha256_of(file)

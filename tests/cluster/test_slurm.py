@@ -178,5 +178,5 @@ def test_sbatch_reaches_the_cluster_that_is_watched(site, dit, recipe, latents, 
 def test_every_script_asks_for_memory_and_sbatchs_own_option_wins():
     for script in sorted((ROOT / "jobs").glob("*.sh")):
         assert described(output_of("sbatch", "--parsable", "--hold", script))["MemPerTres"] == "gres:gpu:30720"
-    job = described(output_of("sbatch", "--parsable", "--hold", "--mem=2G", script))
-    assert (job["MinMemoryNode"], job.get("MemPerTres")) == ("2G", None)
+    job = described(output_of("sbatch", "--parsable", "--hold", "--mem-per-gpu=2G", script))
+    assert job["MemPerTres"] == "gres:gpu:2048"

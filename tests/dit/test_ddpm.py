@@ -72,7 +72,8 @@ def test_guidance_means_one_thing(golden, golden_model, channels):
     x, t, y = golden["forward.x"], golden["forward.t"], golden["forward.y"]
     conditional, null = golden_model(x, t, y), golden_model(x, t, torch.full_like(y, 10))
     assert torch.equal(guided(golden_model, 1, channels, 10)(x, t, y), conditional)
-    for scale in (0, 2.5):
+    assert torch.equal(guided(golden_model, 0, channels, 10)(x, t, y), null)
+    for scale in (0.5, 2.5):
         out = guided(golden_model, scale, channels, 10)(x, t, y)
         assert relative_error(out[:, :channels], (null + scale * (conditional - null))[:, :channels]) < 1e-5
         assert relative_error(out[:, channels:], conditional[:, channels:]) < 1e-6

@@ -47,7 +47,7 @@ class Problem:
     def plain_training(self, adamw, steps):
         model = copy.deepcopy(self.model).to(self.device)
         weights = dict(model.named_parameters())
-        ema = {name: weight.detach().double() for name, weight in weights.items()}
+        ema = {name: torch.zeros_like(weight, dtype=torch.float64) for name, weight in weights.items()}
         optimizer = torch.optim.AdamW(weights.values(), RATE, adamw.betas, adamw.epsilon, adamw.weight_decay)
         for step in range(steps):
             optimizer.zero_grad()
@@ -55,6 +55,7 @@ class Problem:
             norm = torch.nn.utils.clip_grad_norm_(weights.values(), adamw.clip_norm or float("inf"))
             optimizer.step()
             ema = {name: ema[name].lerp(weights[name].detach().double(), 1 - adamw.ema_decay) for name in ema}
+        ema = {name: average / (1 - adamw.ema_decay**steps) for name, average in ema.items()}
         moments = {
             key: {name: optimizer.state[w][key] for name, w in weights.items()} for key in ("exp_avg", "exp_avg_sq")
         }

@@ -196,14 +196,14 @@ def check_ema(rank):
     start = joined(problem.model.state_dict()).double()
     for zero in STAGES:
         engine = problem.engine(rank, AdamW(ema_decay=0.9999), zero=zero, dtype=BF16, micro_batch=2)
-        expected = start
+        expected = 0
         for step in range(8):
             engine.step(problem.micro_batches(step), 1e-2)
             state = engine.gather()
             if rank.is_leader:
                 expected = 0.9999 * expected + 0.0001 * joined(state.parts["raw"]).double()
         if rank.is_leader:
-            assert relative_error(joined(state.parts["ema"]) - start, expected - start) < 2e-3, zero
+            assert relative_error(joined(state.parts["ema"]) - start, expected / (1 - 0.9999**8) - start) < 2e-3, zero
 
 
 def test_the_ema_follows_the_float32_weights_once_a_step():

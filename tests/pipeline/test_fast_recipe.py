@@ -133,6 +133,7 @@ def test_the_report_plots_both_objectives_against_gpu_hours(dit, trained, fast_r
                 step=step,
                 count=2,
                 steps=2,
+                guidance=1,
                 guided_channels=3 + (name == "flow"),
             )
             dit.ok("fid", samples, source, features="dinov2-small", reference_count=2)
@@ -166,7 +167,7 @@ def test_fine_tuning_starts_from_the_ema_and_outlives_its_origin(dit, recipe, la
     shutil.copytree(trained, "origin")
     assert "new class table" not in dit.ok("train", recipe, data=latents, out="run", init_from="origin", **BARELY).err
     assert relative_error(joined(package.load("run").state_dict()), joined(package.load(trained).state_dict())) < 1e-6
-    shutil.rmtree("run/checkpoints")
+    shutil.rmtree("run")
     assert "Starting from" in dit.ok("train", recipe, data=latents, out="run", init_from="origin", **BARELY).err
     shutil.rmtree("origin")
     dit.ok("train", recipe, data=latents, out="run", init_from="origin", **BARELY | {"steps": 2})

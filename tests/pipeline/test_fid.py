@@ -69,6 +69,8 @@ def test_adms_stored_statistics_are_used_with_the_2015_weights_and_only_with_the
     table = dit.ok("fid", "samples.npz", "statistics.npz", weights=stand_in).out
     assert table.split()[:2] == ["FID-5", f"{score['fid']:.4f}"]
     assert "stored statistics" in table
+    itself = dit.json("fid", "reference.npz", "reference.npz", weights=stand_in)
+    assert (itself["fid"], itself["sfid"]) == pytest.approx((0, 0), abs=1e-6)
 
 
 def test_shards_npz_and_folder_give_one_score_at_any_batch_size_and_it_carries_its_protocol(dit, samples, source):

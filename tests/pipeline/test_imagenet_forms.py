@@ -19,6 +19,7 @@ from scipy.io import savemat
 
 from infra.errors import UserError
 from pipeline.scoring.image_sets import open_image_set
+from pipeline.settings.images import Labelling
 from pipeline.sources.members import tar_members
 from pipeline.sources.opening import open_source
 from pipeline.sources.pixels import Unreadable, centre_crop
@@ -173,7 +174,7 @@ def test_an_unlabelled_set_is_one_class_but_imagenets_validation_set_needs_its_l
     rearranged = "".join(f'"{wnid} 1 2 3 4";{name}\n' for name, (wnid, _) in VAL.items())
     for content in (file.read_bytes(), rearranged.encode()):
         file.write_bytes(content)
-        assert [entry.label for entry in open_source(Path("val"), labels=file).entries] == [1, 291, 999]
+        assert [entry.label for entry in open_source(Path("val"), None, Labelling(file)).entries] == [1, 291, 999]
 
 
 @pytest.mark.parametrize("images", [VAL, TRAIN | {"n01440764_1": ("n01440764", b"")}], ids=["validation", "train"])

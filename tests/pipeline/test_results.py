@@ -78,7 +78,7 @@ def test_status_tells_every_state_apart(dit, trained):
         write_run(f"runs/{name}", steps=200_000)
     record_sweep(
         Path("runs/sweep"),
-        [(n, Path("runs/sweep", n), Path("runs/sweep", n, "run"), ["step-00400000"]) for n in ("stopped", "new")],
+        [(n, Path("runs/sweep", n), Path("runs/sweep", n, "run"), ["step-00400000"], {}) for n in ("stopped", "new")],
     )
     write_json(Path("runs/failed/run/state.json"), {"error": "The disk is full."})
     write_json(Path("runs/editor/settings.json"), ["not ours"])
@@ -167,7 +167,7 @@ def test_names_stay_text_and_the_page_needs_nothing_else(dit):
     trials = [
         (name, Path("sweep", str(number)), Path("sweep", str(number), "run"), []) for number, name in enumerate(names)
     ]
-    record_sweep(Path("sweep"), trials)
+    record_sweep(Path("sweep"), [(*trial, {}) for trial in trials])
     for _, folder, *_ in trials:
         write_run(folder, steps=5000)
     shutil.copytree(FIXTURES / "format-1/samples", "sweep/0/samples")

@@ -109,7 +109,7 @@ def test_a_changed_model_recipe_or_dataset_is_refused(dit, recipe, latents, trai
     shutil.copytree(source, "source")
     Path("source/class0/c0_00.png").rename("source/class1/c0_00.png")
     dit.ok("encode", "source", "other", size=32, vae=tiny_vae, shard_size=12)
-    assert "data.fingerprint" in dit.refuses("train", recipe, **resume | {"data": "other"})
+    assert "the shards hold other data" in dit.refuses("train", recipe, **resume | {"data": "other"})
     assert read_json(trained / "manifest.json")["settings"]["train"]["steps"] == 20
 
 

@@ -81,9 +81,11 @@ def test_a_restart_keeps_to_its_weights_while_the_run_moves_on(dit, trained, rec
     assert "guidance is 1.5 there and 2.0 here" in dit.refuses("sample", "run", "out", **QUICK | {"guidance": 2})
 
 
-def test_a_protocol_sets_the_papers_values_and_any_departure_drops_its_name(dit, trained):
+def test_a_protocol_sets_the_papers_values_and_any_departure_drops_its_name(dit, authors_weights):
+    torch.save(authors_weights, "authors.pt")
+
     def plan(**flags):
-        return yaml.safe_load(dit.ok("sample", trained, "out", dry_run=True, **flags).out)["sample"]
+        return yaml.safe_load(dit.ok("sample", "authors.pt", "out", heads=4, dry_run=True, **flags).out)["sample"]
 
     headline = {"count": 50_000, "steps": 250, "guidance": 1.5, "guided_channels": 3, "protocol": "dit-guided"}
     assert (headline | {"decoder": "stabilityai/sd-vae-ft-ema"}).items() <= plan(protocol="dit-guided").items()

@@ -45,7 +45,7 @@ def rotated_by_exif():
         pytest.param(encoded(COLOUR, "PNG"), COLOUR, id="PNG named JPEG"),
         pytest.param(encoded(COLOUR, "WEBP", lossless=True), COLOUR, id="WebP"),
         pytest.param(encoded(GREY.convert("P"), "GIF"), GREY, id="palette"),
-        pytest.param(rotated_by_exif(), COLOUR, id="EXIF rotation is ignored"),
+        pytest.param(rotated_by_exif(), COLOUR.rotate(-90, expand=True), id="turned by its EXIF"),
         pytest.param(encoded(Image.new("RGB", (1, 3), "teal"), "PNG"), Image.new("RGB", (32, 32), "teal"), id="tiny"),
     ],
 )

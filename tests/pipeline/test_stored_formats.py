@@ -44,3 +44,51 @@ def test_format_1_text_continues_samples_and_scores_as_it_did_then(dit):
     assert [each["txt"] for each in read_shards("again")] == [each["txt"] for each in read_shards(samples)]
     dit.ok("train", "text.yaml", data="tokens", out="sweep/plaid/run", steps=8)
     assert losses("sweep/plaid/run") == pytest.approx(read_json("continued.json"), rel=1e-4)
+
+
+def test_a_whole_project_of_format_1_is_done_and_its_run_goes_on_with_its_shards_remade(dit):
+    shutil.copytree(FIXTURES / "format-1-project/image-run", "out")
+    shutil.copytree(FIXTURES / "format-2/images", "images")
+    stored = read_json(*Path("out").glob("samples/*/scores/*"))["fd_dinov2_small"]
+    again = dit.ok("run", "recipe.yaml", out="out", json=True)
+    assert (again.err.count(" is already "), "The report is out/report.html" in again.err) == (3, True)
+    assert json.loads(again.out)["fd_dinov2_small"] == pytest.approx(stored, rel=1e-3)
+    for step, lost in ((3, "out/latents/shard-00001.tar"), (4, "out/latents")):
+        shutil.move(lost, f"lost-{step}")
+        dit.ok("encode", "images", "out/latents", size=16, shard_size=3, precision="fp32")
+        dit.ok("train", "recipe.yaml", data="out/latents", out="out/run", steps=step)
+    assert losses("out/run") == pytest.approx(read_json(FIXTURES / "format-2/continued.json")["image"], rel=1e-2)
+
+
+def test_a_likelihood_of_format_1_is_found(dit):
+    shutil.copytree(FIXTURES / "format-1-text", ".", dirs_exist_ok=True)
+    (file,) = FIXTURES.glob("format-1-project/nll-*.json")
+    Path("sweep/plaid/run/scores").mkdir()
+    shutil.copy(file, "sweep/plaid/run/scores")
+    assert dit.json("nll", "sweep/plaid/run", "tokens", count=2, steps=2) == read_json(file)
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "shards", "steps", "flags"),
+    [("image", "recipe.yaml", "latents", 4, {}), ("text", "text.yaml", "tokens", 8, {"source": "documents.txt"})],
+)
+def test_format_2_is_done_and_continues_and_scores_as_it_did_then(dit, kind, recipe, shards, steps, flags):
+    shutil.copytree(FIXTURES / "format-2", ".", dirs_exist_ok=True)
+    out = Path(f"{kind}-run")
+    (file,) = out.glob("samples/*/scores/*.json")
+    metric, value = next(iter(read_json(file).items()))
+    assert dit.ok("run", recipe, out=out, **flags).err.count(" is already ") == 4
+    assert dit.json("status", out)[0]["score"]["value"] == value
+    shutil.rmtree(out / "samples")
+    assert dit.json("run", recipe, out=out, **flags)[metric] == pytest.approx(value, rel=1e-3)
+    dit.ok("train", recipe, data=out / shards, out=out / "run", steps=steps)
+    assert losses(out / "run") == pytest.approx(read_json("continued.json")[kind], rel=1e-4)
+
+
+def test_a_likelihood_of_format_2_is_found_and_is_what_it_was(dit):
+    shutil.copytree(FIXTURES / "format-2/text-run", "text")
+    (file,) = Path("text/run/scores").iterdir()
+    stored, command = read_json(file), ("nll", "text/run", "text/tokens", "--count=2", "--steps=2")
+    assert dit.json(*command) == stored
+    file.unlink()
+    assert dit.json(*command)["nll"] == pytest.approx(stored["nll"], rel=1e-4)

@@ -118,7 +118,7 @@ def test_ranks_and_restarts_change_no_byte_and_a_changed_request_is_refused(dit)
     assert "already complete" in dit.ok("tokenize", source, "one", shard_bytes=500, validation_documents=2).err
     assert "tokenizer is" in dit.refuses("tokenize", source, "one", shard_bytes=500, tokenizer="embedded:prose-bpe")
     write({"all.jsonl": jsonl(DOCUMENTS[1:])})
-    assert "source.files is" in dit.refuses("tokenize", source, "one", shard_bytes=500)
+    assert "the source's files differ" in dit.refuses("tokenize", source, "one", shard_bytes=500)
 
 
 def test_a_large_vocabulary_and_markers_of_its_own(dit):
@@ -163,7 +163,7 @@ BAD_LINE_23 = jsonl(DOCUMENTS[:21]) + b'\n{"text": "cut\n' + jsonl(DOCUMENTS)
         ({"a.txt": "é".encode("cp1252")}, "a.txt is not UTF-8"),
         ({"a.txt": "text".encode("utf-16")}, "a.txt is not UTF-8"),
         ({"a.txt": "text".encode("utf-16-le")}, "a.txt is not UTF-8"),
-        ({"train-0.parquet": parquet(["x"]), "test-0.parquet": parquet(["y"])}, "others such as test-0.parquet"),
+        ({"part-0.parquet": parquet(["x"]), "test-0.parquet": parquet(["y"])}, "Give --split train"),
         ({"a.txt": b"x" * 5001}, "--documents line"),
         ({"a.jsonl.gz": gzip.compress(jsonl(DOCUMENTS))[:-30]}, "cut short"),
         ({"a.jsonl.zst": pyarrow.compress(jsonl(DOCUMENTS), "zstd", asbytes=True)[:-9]}, "cut short"),

@@ -42,7 +42,7 @@ def test_the_vae_of_shards_from_elsewhere_is_fetched_before_training(dit, recipe
     dit.ok("encode", source, "latents", size=32, vae=shutil.copytree(tiny_vae, Path("vae").absolute()))
     shutil.rmtree("vae")
     scored = {"score_every": 20, "fid.features": "dinov2-small"}
-    assert "dit fetch" in dit.refuses("train", recipe, data="latents", out="run", **scored)
+    assert "vae does not exist here" in dit.refuses("train", recipe, data="latents", out="run", **scored)
     assert not Path("run").exists()
 
 

@@ -63,7 +63,7 @@ def _run(job: Job, placement: Placement, folder: Path) -> Any:
         for follower in job.followers:
             if follower.needs:
                 start(follower)
-        return None
+        return job.stored_result()
     return carry_out(job, allocate(job, placement, folder), start)
 
 

@@ -1,0 +1,49 @@
+"""The one rule for whether a stored result is the one that is asked for: the same settings, and the same inputs."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+_NAMES_OF_INPUTS = {
+    "inputs.vae": ("vae",),
+    "inputs.decoder": ("decoder",),
+    "inputs.tokenizer": ("tokenizer",),
+    "inputs.data": ("data.fingerprint", "data.tokenizer"),
+}
+"""Where both sides know an input to be the same, it may be called anything. Where one does not know, these decide."""
+_HASHES = {
+    "inputs.vae": "the VAE's weights or config differ",
+    "inputs.decoder": "the decoder's files differ",
+    "inputs.tokenizer": "the tokenizer's files differ",
+    "inputs.data": "the shards hold other data",
+    "data.fingerprint": "the shards hold other data",
+    "source.file_names": "the images' names or labels differ",
+    "source.class_names": "the classes' names differ",
+    "source.files": "the source's files differ",
+    "weights.sha256": "the weights differ",
+    "initial_weights": "the initial weights differ",
+}
+
+
+def differences(there: dict[str, Any], here: dict[str, Any], may_differ: Collection[str] = ()) -> list[str]:
+    """Of flat settings. What only one side names is not compared."""
+    same = [name for name in _NAMES_OF_INPUTS if name in there and there[name] == here.get(name)]
+    free = {*may_differ, *(alias for name in same for alias in _NAMES_OF_INPUTS[name])}
+    found = (
+        _HASHES.get(name) or f"{name} is {json.dumps(there[name])} there and {json.dumps(value)} here"
+        for name, value in here.items()
+        if name in there and there[name] != value and name not in free
+    )
+    return list(dict.fromkeys(found))
+
+
+def inputs(**identities: str | None) -> dict[str, Any]:
+    """For a result's settings: those that are known."""
+    return {"inputs": {role: identity for role, identity in identities.items() if identity}}
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
