@@ -4,14 +4,17 @@ import io
 import os
 import tarfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet
 
 from benchmarks.case import Case
-from benchmarks.measure import isolated
+from benchmarks.measure import isolated, run_dit
+from pipeline.settings.images import EncodeSettings
 from pipeline.sources import imagenet
 from pipeline.sources.opening import open_source
+from pipeline.stages.encode import Encode
 
 _IN_A_CLASS = 1281
 
@@ -41,6 +44,22 @@ def listing(case: Case, scratch: Path) -> Iterator[tuple[str, str]]:
     for form, location in forms.items():
         count, seconds, peak, _ = isolated(_count, location, CUDA_VISIBLE_DEVICES="")
         yield f"Listing {count:,} images in {form}", f"{seconds:.0f} s, {peak / 1e9:.1f} GB"
+    isolated(_pretend_to_encode, folders, scratch / "latents")
+    yield (
+        "`dit encode` again, on those class folders",
+        f"{run_dit('encode', folders, scratch / 'latents').seconds:.0f} s",
+    )
+
+
+def _pretend_to_encode(source: Path, out: Path) -> None:
+    """Empty shards, with the records that real ones would have."""
+    job = Encode.of(source, out, EncodeSettings())
+    pieces = job._pieces()
+    with pieces.output.claim() as lease:
+        for piece in range(len(pieces)):
+            stamp = job.source.stamp(pieces.indices(piece))
+            pieces.write(piece, [], lease, partial(dict, content="none", stamp=stamp))
+        pieces.commit(pieces.assemble(job.source.classes), lease)
 
 
 def _count(location: Path) -> int:

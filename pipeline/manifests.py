@@ -69,7 +69,7 @@ class Stored(BaseModel, frozen=True):
                 raise UserError(f"{file} was written by a newer dit-suite. Upgrade to read it.")
             if content["kind"] not in kinds:
                 raise UserError(f"{file.parent} is a {content['kind']} folder, where a {kinds[0]} folder is needed.")
-            if content["format_version"] == 1 and content["kind"] in ("latents", "run"):
+            if content["format_version"] == 1 and content["kind"] in ("latents", "tokens", "run"):
                 content["settings"] |= format_1.MARK
             return cls.model_validate(content)
         except (ValueError, KeyError, TypeError):

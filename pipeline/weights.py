@@ -14,6 +14,7 @@ from dit.weights.native import Description
 from infra.errors import UserError
 from infra.storage.files import Location, local_copy
 from pipeline.identity.content import once_per_command, stamp_of
+from pipeline.identity.networks import find_tokenizer, find_vae
 
 
 class Weights(NamedTuple):
@@ -65,7 +66,10 @@ def identify(model: Location, step: int | None, ema: bool, heads: int | None = N
     native.check_choice(model, description, step, ema)
     if heads not in (None, description.model.heads):
         raise UserError(f"{file} says that it has {description.model.heads} heads. Leave `heads` out.")
-    return Weights(file, sha256, description, heads)
+    found: dict[str, Any] = {"latents": find_vae(description.latents, file)}
+    if tokens := description.tokens:
+        found["tokens"] = tokens.model_copy(update={"tokenizer": find_tokenizer(tokens.tokenizer, file)})
+    return Weights(file, sha256, description.model_copy(update=found), heads)
 
 
 @once_per_command

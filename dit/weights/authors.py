@@ -6,7 +6,7 @@ import pickle
 import re
 import zipfile
 from pathlib import Path, PosixPath
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ def read_pickle(file: Path) -> dict:
 def read(file: Path, content: dict, ema: bool, heads: int | None) -> tuple[Description, dict[str, Tensor]]:
     """What the file holds, and the weights under our names."""
     kind, state = _choose_copy(file, _flat(content), ema)
-    arguments = content.get("args") or {}
+    arguments: Any = next((content[key] for key in ("args", "config", "cfg", "hyper_parameters") if key in content), {})
     arguments = arguments if isinstance(arguments, dict) else getattr(arguments, "__dict__", {})
     if foreign := [name for name in state if name.startswith("projectors.")]:
         raise WeightsError(f"{file} is REPA's ({foreign[0]}), whose time runs the other way. It cannot be read.")
@@ -93,10 +93,11 @@ def _choose_copy(file: Path, flat: dict[str, Tensor], ema: bool) -> tuple[Litera
     prefixes = [name.removesuffix(_MARK) for name in flat if name.endswith(_MARK)]
     if not prefixes:
         raise WeightsError(f"{file} is not a DiT or LangDiT in our format or its authors': it has no {_MARK}.")
-    averages = [prefix for prefix in prefixes if "ema" in prefix.lower() or not prefix]
+    averages = [prefix for prefix in prefixes if not prefix or ("ema" in prefix.lower() and "online" not in prefix)]
     others = [prefix for prefix in prefixes if prefix not in averages]
     prefix = (averages + others if ema else others + averages)[0]
     state = {name.removeprefix(prefix): x for name, x in flat.items() if name.startswith(prefix)}
+    state.pop("n_averaged", None)  # of PyTorch's AveragedModel
     return "ema" if prefix in averages else "raw", state
 
 
@@ -112,7 +113,9 @@ def _is_of_sit(file: Path, arguments: dict, weights: dict[str, Tensor], config: 
         return True
     outputs = weights["head.out.weight"].unflatten(0, (config.patch**2, -1))
     mean, variance = outputs[:, :LATENT_CHANNELS], outputs[:, LATENT_CHANNELS:]
-    never_trained_variance = bool(variance.numel() and mean.any() and not variance.any())
+    if not variance.numel():
+        return False
+    never_trained_variance = bool(mean.any() and not variance.any())
     is_named_so = not arguments and bool(re.match(r"sit\b", file.name, re.IGNORECASE))
     if never_trained_variance != is_named_so:
         sign = (

@@ -51,8 +51,6 @@ class Latents(BaseModel, frozen=True):
     """What a model was trained on, as far as sampling must know."""
 
     vae: str = DEFAULT_VAE
-    vae_as_typed: str | None = None
-    """A relative path, which finds the VAE again after the whole project has moved."""
     encoder: str | None = None
     """A fingerprint of the VAE's."""
     scale: float = LATENT_SCALE

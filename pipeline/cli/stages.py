@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+from infra.errors import UserError
 from infra.launch.jobs import Job
 from infra.telemetry.terminal import say
 from pipeline.cli.base import Launched
@@ -108,6 +109,8 @@ class Train(TrainSettings, Launched):
         for section, shared in (("encode", "size"), ("tokenize", "tokenizer")):
             flags[section] = {shared: getattr(self, shared)} if getattr(self, shared) else {}
         recipe = resolve(site, self.recipe, flags)
+        if not recipe.train.score_every and (idle := {"sample", "fid", "genppl"} & self.model_fields_set):
+            raise UserError(f"The --{min(idle)} flags need --score-every, so they would do nothing. Leave them out.")
         data = self.data or recipe.site_shards(site, recipe.source)
         out = self.out or site.runs / Path(self.recipe).stem / RUN
         name = run_name(out)

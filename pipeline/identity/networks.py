@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from dit.weights.hub import cached_folder
-from dit.weights.native import DIFFUSERS_WEIGHTS, LATENT_SCALE
+from dit.weights.native import DIFFUSERS_WEIGHTS, LATENT_SCALE, Latents
 from infra.errors import UserError
+from infra.storage.files import Location
 from pipeline.identity.content import file_sha256, fingerprint, remembered, stamp_of
 
 PAPERS_VAES = {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"}
@@ -27,6 +29,27 @@ def absolute_name(name: str) -> str:
     """A folder's, which then holds from anywhere. A Hub name stays as it is."""
     folder = Path(name).expanduser()
     return str(folder.resolve()) if folder.is_dir() else name
+
+
+def find_vae(latents: Latents, near: Location) -> Latents:
+    def is_it(name: str) -> bool:
+        return (known := known_vae(name)) is not None and known.encoder == latents.encoder
+
+    return latents.model_copy(update={"vae": _find_again(latents.vae, near, is_it)}) if latents.encoder else latents
+
+
+def find_tokenizer(name: str, near: Location) -> str:
+    """Whoever uses it checks its table of tokens."""
+    return _find_again(name, near, lambda folder: bool(tokenizer_identity(folder)))
+
+
+def _find_again(name: str, near: Location, is_it: Callable[[str], bool]) -> str:
+    """A folder that has moved along with its project lies under the end of its old path, somewhere above `near`."""
+    parts = Path(name).parts
+    if not (Path(name).is_absolute() and isinstance(near, Path)) or is_it(name):
+        return name
+    places = (above.joinpath(*parts[at:]) for above in near.resolve().parents for at in range(1, len(parts)))
+    return next((str(place) for place in places if place.is_dir() and is_it(str(place))), name)
 
 
 def known_vae(name: str) -> KnownVAE | None:

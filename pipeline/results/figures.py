@@ -87,7 +87,7 @@ def _text_figures(measurements: Sequence[Measurement]) -> Iterator[Figure]:
         is_usual = each.conditions["sampler"] == (
             "ancestral" if each.score.sampling["model"]["formulation"] == "plaid" else "euler"
         )
-        groups[repr(each.conditions | {"sampler": is_usual})].append(each)
+        groups[repr(each.conditions | {"sampler": is_usual, "scorer_name": None})].append(each)
     for group in groups.values():
         yield from (_figure(group, "step", metric) for metric in ("genppl", "entropy"))
 
@@ -121,12 +121,14 @@ def _loss_figures(histories: Sequence[History], objective: str | None) -> Iterat
 def _comparable(measurements: Sequence[Measurement], axis: str, free: str) -> list[Measurement]:
     """The largest set that differs in nothing but the run and `free`. Of equal ones, the latest and best sampled."""
     groups: dict[str, list[Measurement]] = defaultdict(list)
+    decoders = {each.conditions["decoder"].rpartition("/")[2]: each.decoder for each in measurements if each.decoder}
     for measurement in measurements:
         held = measurement.conditions | {
             "step": measurement.score.step,
             "reference": None,
             free: None,
         }  # its fingerprint is there
+        held["decoder"] = measurement.decoder or decoders.get(str(held["decoder"]).rpartition("/")[2], held["decoder"])
         if free == "run" and measurement.run.settings:  # equally many images seen
             held["step"] = measurement.score.step * measurement.run.settings["train"]["global_batch"]
         if held["guidance"] == 1:  # how it would have been guided makes no difference

@@ -72,6 +72,11 @@ class Measurement:
         }
 
     @property
+    def decoder(self) -> str | None:
+        """Its identity, which samples of format 1 do not have."""
+        return self.score.sampling.get("inputs", {}).get("decoder")
+
+    @property
     def axes(self) -> dict[str, float]:
         assert self.run.settings
         model, sampling, step = self.run.model, self.score.sampling, self.score.step

@@ -81,6 +81,8 @@ def _read(in_queue: set[str], run: Run) -> Status:
     row, error, attempt = last_metrics(run.folder), None, None
     if (run.folder / MANIFEST).is_file():
         state = "queued" if is_queued else "done"
+        if row.get("step", 0) > max(checkpoints(run.folder), default=0):
+            error = "Its last checkpoint is gone."
     elif lease.seems_held(run.folder):
         state, attempt = "running", read_state(run.folder)
     else:

@@ -32,16 +32,12 @@ def protocols_decoder(settings: SampleSettings) -> str | None:
 
 
 def own_vae(latents: Latents) -> str:
-    """Where it was; or else, for a project that has moved, where the name as it was typed leads from here."""
-    for name in filter(None, (latents.vae, latents.vae_as_typed)):
-        if (known := known_vae(name)) and latents.encoder in (None, known.encoder):
-            return absolute_name(name)
-    if known_vae(latents.vae):
+    if (known := known_vae(latents.vae)) and latents.encoder not in (None, known.encoder):
         raise UserError(
             f"{latents.vae} is no longer the VAE that this model was trained with: its encoder has changed. "
             "Restore it. `dit sample` also takes a copy of the old one as --decoder."
         )
-    return latents.vae
+    return absolute_name(latents.vae)
 
 
 def warn_if_foreign(decoder: str, latents: Latents) -> None:

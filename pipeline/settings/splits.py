@@ -12,6 +12,18 @@ SPLITS: dict[str, Split] = {
 """By the words that name them."""
 
 
-def splits_in(name: str) -> set[Split]:
-    """Those that a word of it names, as in `validation-00003.parquet`."""
-    return {SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLITS}
+def split_words(name: str) -> list[Split]:
+    """The splits that its words name, in order, as in `validation-00003.parquet` or `testset.jsonl`."""
+    words = (re.sub("(set|data|images|labels)$", "", word) for word in re.findall("[a-z]+", name.lower()))
+    return [SPLITS[word] for word in words if word in SPLITS]
+
+
+def split_of(name: str) -> Split | None:
+    found = set(split_words(name))
+    return found.pop() if len(found) == 1 else None
+
+
+def plain_split(path: str) -> Split | None:
+    """That the first folder or file of the path names which has no other word, as `test/` or `test-01.txt`."""
+    stems = (re.sub(r"[\W\d_]+", "", part.partition(".")[0].lower()) for part in path.split("/"))
+    return next((SPLITS[stem] for stem in stems if stem in SPLITS), None)

@@ -17,7 +17,6 @@ from dit.models.langdit_config import SWITCHES, Formulation, LangDiTConfig, Pres
 from dit.weights.native import DEFAULT_TOKENIZER
 from infra.errors import UserError
 from pipeline.settings.base import Settings, validate
-from pipeline.settings.splits import Split
 
 EMBEDDED_PROSE = Path("embedded:prose")
 EMBEDDED_TOKENIZER = "embedded:prose-bpe"
@@ -56,20 +55,12 @@ class TokenizeSettings(Settings):
     """The field of JSON Lines, or the column of Parquet or Arrow, that holds a document."""
     documents: Literal["file", "line"] = "file"
     """What a document is in a plain text file. A line that begins or ends with <|endoftext|> parts two as well."""
-    split: Split | Literal["all"] | None = None
-    """Which files to take, of a folder that holds several splits. Default: the training split."""
+    split: Literal["train", "validation", "test", "all"] | None = None
+    """Which to take, where files or rows name several splits. Default: the training split."""
     validation_documents: NonNegativeInt | None = None
     """How many of the last documents to set aside. Default: a twentieth, but at most 100,000."""
     shard_bytes: PositiveInt = 64_000_000
     """How much of the source makes a shard. A compressed file is never cut."""
-
-
-def check_tokenizer(settings: TokenizeSettings, data: object, used: str) -> None:
-    if used != (wanted := settings.tokenizer):
-        raise UserError(
-            f"The recipe is for the tokenizer {wanted}, but {data} was made with {used}. "
-            f"Tokenize with --tokenizer {wanted}, or train with --tokenizer {used}."
-        )
 
 
 class LangDiTSettings(Settings):

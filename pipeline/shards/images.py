@@ -45,12 +45,12 @@ def write_preview(file: Path, folder: Location, manifest: ShardManifest) -> None
 def write_npz(file: Path, folder: Location, manifest: ShardManifest) -> None:
     """ADM's format: `arr_0` is uint8 (N, H, W, 3) and `arr_1` the labels. Streamed, since 50,000 images are 10 GB."""
     size, labels = manifest.settings["size"], []
-    with zipfile.ZipFile(file, "w") as archive:
-        with archive.open("arr_0.npy", "w", force_zip64=True) as stream:
+    with zipfile.ZipFile(file, "w") as archive:  # a bare ZipInfo has no time, so the same samples give the same bytes
+        with archive.open(zipfile.ZipInfo("arr_0.npy"), "w", force_zip64=True) as stream:
             header = {"descr": "|u1", "fortran_order": False, "shape": (manifest.count, size, size, 3)}
             np.lib.format.write_array_header_1_0(stream, header)
             for pixels, label in read_images(folder, manifest):
                 stream.write(pixels.tobytes())
                 labels.append(label)
-        with archive.open("arr_1.npy", "w") as stream:
+        with archive.open(zipfile.ZipInfo("arr_1.npy"), "w") as stream:
             np.save(stream, np.array(labels, np.int64))

@@ -23,7 +23,7 @@ def identity(shards: ShardManifest) -> str | None:
 
 
 def described(shards: ShardManifest) -> Latents:
-    return Latents(**{name: shards.settings.get(name) for name in ("vae", "vae_as_typed", "encoder", "scale")})
+    return Latents(**{name: shards.settings.get(name) for name in ("vae", "encoder", "scale")})
 
 
 def to_payload(moments: np.ndarray) -> bytes:

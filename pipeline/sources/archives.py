@@ -1,7 +1,8 @@
 """Images in tars and zips: class folders, ImageNet's tar of tars, and webdataset shards."""
 
 import posixpath
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Self
 
@@ -11,10 +12,11 @@ from infra.errors import UserError
 from infra.storage.files import Location, version_of
 from infra.storage.ranges import RangeReader
 from pipeline.sources import imagenet
-from pipeline.sources.contents import Contents, contents_of
+from pipeline.sources.contents import Contents, contents_of, read_side_file
+from pipeline.sources.fields import Fields, Row
 from pipeline.sources.members import Member, read_member
 from pipeline.sources.pixels import Unreadable
-from pipeline.sources.side_files import Row
+from pipeline.sources.side_files import rows_in_tables
 from pipeline.sources.source import NO_LABEL, Entry, PackedSource
 from pipeline.sources.splits import KAGGLE, Chooser
 
@@ -25,7 +27,7 @@ class ArchiveSource(PackedSource):
     """A place is a `Member` without its name."""
 
     @classmethod
-    def of(cls, location: str, files: dict[str, Location], chooser: Chooser) -> tuple[Self, list[Row]]:
+    def of(cls, location: str, files: dict[str, Location], chooser: Chooser) -> tuple[Self, Callable[[], Fields]]:
         contents = contents_of(files)
         names, rows = _unwrapped(contents, chooser, location)
         if (contents.labels == NO_LABEL).all():
@@ -39,8 +41,9 @@ class ArchiveSource(PackedSource):
         places = contents.places[rows]
         versions = np.array([version_of(file.stat()) for file in files.values()])[places[:, 0]].tolist()
         entries = list(map(Entry, names, contents.labels[rows].tolist(), places[:, 1].tolist(), versions))
-        recorded = [contents.rows[row] for row in rows] if contents.rows else []
-        return cls(location, entries, [], list(files.values()), places), recorded
+        return cls(location, entries, [], list(files.values()), places), partial(
+            _fields, location, list(files.values()), contents, rows, chooser
+        )
 
     @cached_property
     def _reader(self) -> RangeReader:
@@ -61,6 +64,22 @@ class ArchiveSource(PackedSource):
             return read_member(self._reader, file, member)
         except ValueError as error:
             raise Unreadable(f"{self.title(index)} ({error})") from None
+
+
+def _fields(location: str, files: list[Location], contents: Contents, rows: np.ndarray, chooser: Chooser) -> Fields:
+    """A table is about the images of its own archive."""
+    found: dict[int, Row] = {}
+    used, reader = [], RangeReader()
+    for number in sorted({table[0] for table in contents.tables}):
+        members = (Member(*member) for archive, *member in contents.tables if archive == number)
+        tables = {each.name: partial(read_side_file, reader, files[number], each) for each in members}
+        if own := rows[contents.places[rows, 0] == number].tolist():
+            matched, names = rows_in_tables([contents.names[row] for row in own], tables, chooser.found, files[number])
+            found |= dict(zip(own, matched, strict=False))
+            used += names
+    if found:
+        return Fields.of_rows(f"{location}: {', '.join(used[:3])}", [found.get(row, {}) for row in rows.tolist()])
+    return Fields.of_rows(location, [contents.rows[row] for row in rows] if contents.rows else [], lie_beside=True)
 
 
 def _unwrapped(contents: Contents, chooser: Chooser, place: str) -> tuple[list[str], np.ndarray]:

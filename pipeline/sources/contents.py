@@ -3,7 +3,7 @@
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
@@ -18,15 +18,16 @@ from infra.telemetry.terminal import progress, say
 from pipeline.identity.content import fingerprint, stamp_of
 from pipeline.settings.site import cache_folder
 from pipeline.sources import imagenet
+from pipeline.sources.fields import Row
 from pipeline.sources.listing import IMAGE_SUFFIXES, is_visible
 from pipeline.sources.members import IN_A_TAR, Member, read_member, tar_members, zip_members
-from pipeline.sources.side_files import PROBLEM, Row, rows_of, webdataset_key
+from pipeline.sources.side_files import files_beside, may_be_a_table, rows_beside, webdataset_key
 from pipeline.sources.source import NO_LABEL
 
 _ARCHIVES = (".tar", ".zip")
 _READERS = 16
 _LONGEST_LABEL_BYTES = 18
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 
 
 class Contents(NamedTuple):
@@ -35,7 +36,9 @@ class Contents(NamedTuple):
     places: np.ndarray
     """For each image, the number of its archive, and its `Member` without the name."""
     rows: list[Row]
-    """For each image, what side files record of it. Empty if they record nothing of any."""
+    """For each image, what a file beside it records. Empty if none records anything."""
+    tables: list[list]
+    """For each file that may be a table of labels, the number of its archive and its `Member`."""
 
 
 class _Part(NamedTuple):
@@ -53,17 +56,18 @@ def contents_of(files: dict[str, Location]) -> Contents:
     cache = cache_folder() / "contents" / f"{fingerprint(_CACHE_VERSION, list(files), stamp_of(*files.values()))}.npz"
     with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(cache) as stored:
         names = os.fsdecode(stored["names"].tobytes()).split("\0")[:-1]
-        return Contents(names, stored["labels"], stored["places"], json.loads(stored["rows"].tobytes()))
+        return Contents(names, stored["labels"], stored["places"], *json.loads(stored["rows"].tobytes()))
     found = _read([_whole(number, name, file) for number, (name, file) in enumerate(files.items())])
     names = [name for each in found for name in each.names]
     labels, places = np.concatenate([each.labels for each in found]), np.concatenate([each.places for each in found])
     has_rows = any(each.rows for each in found)
     rows = [row for each in found for row in each.rows or [{}] * len(each.names)] if has_rows else []
-    texts = {"names": os.fsencode("\0".join([*names, ""])), "rows": json.dumps(rows, default=str).encode()}
+    tables = [table for each in found for table in each.tables]
+    texts = {"names": os.fsencode("\0".join([*names, ""])), "rows": json.dumps([rows, tables], default=str).encode()}
     arrays: dict[str, Any] = {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
     with suppress(Fault), atomic(cache) as file:
         np.savez(file, labels=labels, places=places, **arrays)
-    return Contents(names, labels, places, rows)
+    return Contents(names, labels, places, rows, tables)
 
 
 def _whole(number: int, name: str, file: Location) -> _Part:
@@ -94,7 +98,7 @@ def _list(part: _Part) -> tuple[Contents, list[_Part]]:
             if each.name.endswith(".cls") and not is_zip
         }
         images = [member for member in members if member.name.lower().endswith(IMAGE_SUFFIXES)]
-        rows = [] if labels else _rows(file, stream, images, members, place)
+        rows = [] if labels else _rows(file, stream, images, members)
     tars = [member for member in members if member.name.endswith(_ARCHIVES)]
     if deep := [each.name for each in tars if within or is_zip or each.name.endswith(".zip")]:
         raise UserError(
@@ -109,7 +113,8 @@ def _list(part: _Part) -> tuple[Contents, list[_Part]]:
     )
     places = np.array([(number, *each[1:]) for each in images], np.int64).reshape(-1, len(Member._fields))
     inner = [_Part(number, file, f"{each.name[:-4]}/", within=each) for each in tars]
-    return Contents([folder + each.name for each in images], own_labels, places, rows), inner
+    tables = [[number, folder + each.name, *each[1:]] for each in members if may_be_a_table(each.name)]
+    return Contents([folder + each.name for each in images], own_labels, places, rows, tables), inner
 
 
 def _tell_of_others(place: str, names: Iterable[str]) -> None:
@@ -121,21 +126,25 @@ def _tell_of_others(place: str, names: Iterable[str]) -> None:
         say(f"Passed over {len(others):,} files in {place} that are not named as images, such as {others[0]}.")
 
 
-def _rows(file: Location, stream: IO[bytes], images: list[Member], members: list[Member], place: str) -> list[Row]:
-    others = {each.name: each for each in members if not each.name.lower().endswith(IMAGE_SUFFIXES)}
+def _rows(file: Location, stream: IO[bytes], images: list[Member], members: list[Member]) -> list[Row]:
+    others = {each.name: each for each in members if each.name.endswith((".cls", ".json"))}
+    sides = files_beside([each.name for each in images], others)
+    reader = RangeReader() if sides else None
 
-    def read(names: list[str]) -> Iterator[bytes]:
-        reader = RangeReader() if names else None
-        for member in map(others.__getitem__, names):
-            stream.seek(member.offset)
-            yield (
-                read_member(reader, file, member) if reader and member.method != IN_A_TAR else stream.read(member.size)
-            )
+    def read(member: Member) -> bytes:
+        if reader and member.method != IN_A_TAR:
+            return read_side_file(reader, file, member)
+        stream.seek(member.offset)
+        return stream.read(member.size)
 
+    return rows_beside(len(images), sides, (read(others[name]) for name in sides.values()))
+
+
+def read_side_file(reader: RangeReader, file: Location, member: Member) -> bytes:
     try:
-        return rows_of([each.name for each in images], others, read, place)
-    except (UserError, ValueError) as problem:  # it matters only if the labels turn out to be wanted from there
-        return [{PROBLEM: str(problem)}] * len(images)
+        return read_member(reader, file, member)
+    except ValueError as error:
+        raise UserError(f"{file}: {member.name} is damaged ({error}). Copy it again.") from None
 
 
 def _label(member: Member, stream: IO[bytes], place: str) -> int:

@@ -6,11 +6,14 @@ from typing import Any, NamedTuple, Self
 
 from infra.errors import UserError
 
-_LABELS = ("label", "labels", "fine_label", "cls", "class", "class_id", "target")
+LABELS = ("label", "labels", "fine_label", "cls", "class", "class_id", "target")
 _NEVER_LABELS = {
     *("width", "height", "original_width", "original_height", "size", "format", "exif", "status", "error_message"),
-    *("caption", "text", "prompt", "url", "key", "id", "split", "license", "version"),
+    *("caption", "text", "prompt", "url", "key", "id", "split", "license", "version", "sha256", "md5", "hash", "uid"),
 }
+_LONGEST_VALUE = 200
+
+Row = dict[str, Any]
 
 
 class Fields(NamedTuple):
@@ -19,11 +22,21 @@ class Fields(NamedTuple):
     """Each gives a value for every image, or None."""
     class_names: Mapping[str, list[str]] = {}
     """For the columns that are declared to hold classes."""
+    lie_beside: bool = False
+    """They are from a file beside each image."""
+    problem: str = ""
+    """Why a table could not be read. It matters only if the labels are wanted from there."""
 
     @classmethod
-    def of_rows(cls, place: str, rows: Sequence[dict[str, Any]]) -> Self:
+    def of_rows(cls, place: str, rows: Sequence[Row], *, lie_beside: bool = False) -> Self:
         names = dict.fromkeys(name for row in rows for name in row)
-        return cls(place, {name: partial(_pick, rows, name) for name in names})
+        return cls(place, {name: partial(_pick, rows, name) for name in names}, lie_beside=lie_beside)
+
+    def subset(self, rows: list[int]) -> Self:
+        return self._replace(columns={name: partial(_some, column, rows) for name, column in self.columns.items()})
+
+    def splits(self) -> Iterable[Any]:
+        return next((column() for name, column in self.columns.items() if name.lower() == "split"), ())
 
     def label_column(self, asked: str | None) -> str | None:
         """The one that is asked for, or is called a label, or is the only one that is declared to be."""
@@ -32,7 +45,7 @@ class Fields(NamedTuple):
             raise UserError(f"{self.place} has no `{asked}` to take labels from, only {listed}.")
         by_word = {name.lower(): name for name in self.columns}
         declared = list(self.class_names) if len(self.class_names) == 1 else []
-        return next(filter(None, [asked, *map(by_word.get, _LABELS), *declared]), None)
+        return next(filter(None, [asked, *map(by_word.get, LABELS), *declared]), None)
 
     def possible_labels(self) -> list[str]:
         return list(self.class_names) or [
@@ -55,7 +68,21 @@ class Fields(NamedTuple):
         return list(map(numbers.get, values))
 
 
-def _pick(rows: Sequence[dict[str, Any]], name: str) -> Iterable[Any]:
+def worth_keeping(row: Row) -> Row:
+    """Only what could be a label or a split, as millions of rows may be held."""
+    kept = {
+        name: value
+        for name, value in row.items()
+        if name.lower() in (*LABELS, "split") or (_is_plain(value) and name.lower() not in _NEVER_LABELS)
+    }
+    return {name: x[:_LONGEST_VALUE] if isinstance(x, str) else x for name, x in kept.items()}
+
+
+def _some(column: Callable[[], Iterable[Any]], rows: list[int]) -> Iterable[Any]:
+    return map(list(column()).__getitem__, rows)
+
+
+def _pick(rows: Sequence[Row], name: str) -> Iterable[Any]:
     return (row.get(name) for row in rows)
 
 

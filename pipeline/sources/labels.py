@@ -2,27 +2,29 @@
 
 import os
 import re
-from collections.abc import Callable
 from dataclasses import replace
 
 from infra.errors import UserError
 from infra.storage.files import Location
 from infra.telemetry.terminal import say
 from pipeline.settings.images import Labelling
+from pipeline.settings.splits import split_of
 from pipeline.sources import imagenet
 from pipeline.sources.fields import Fields
 from pipeline.sources.source import NO_LABEL, Entry, PackedSource, Source
-from pipeline.sources.splits import not_classes, split_of
+from pipeline.sources.splits import not_classes
 
 MOST_CLASSES = 1_000_000
+_FEWEST_TO_TELL = 4
 _NO_CLASS = "unlabelled"
 _STORAGE_FOLDER = re.compile(r"(part|shard|chunk|batch|split|vol|volume|images?|data)[-_ ]?\d+|\d+-\d+", re.IGNORECASE)
+_STORED_BY_HASH = re.compile(r"[0-9a-f]{2}/(.*/)?[0-9a-f]{16,}\.")
 _RUNS_OF_FILES = (100, 1000, 10_000, 100_000)
 Labelled = tuple[list[int], list[str]]
 """Each image's label, and the names of the classes."""
 
 
-def with_labels(source: Source, location: Location, asked: Labelling, fields: Callable[[], Fields]) -> Source:
+def with_labels(source: Source, location: Location, asked: Labelling, fields: Fields) -> Source:
     if asked.unlabelled:
         return unlabelled(source)
     if asked.class_folders:
@@ -34,7 +36,7 @@ def with_labels(source: Source, location: Location, asked: Labelling, fields: Ca
             raise UserError(f"The labels of {location} are in its .cls files. Leave --label-column out.")
         labels, classes = _numbered(source.entries, [], location)
     else:
-        labels, classes = _recorded_or_implied(source, location, asked.label_column, fields())
+        labels, classes = _recorded_or_implied(source, location, asked.label_column, fields)
     return replace(source, entries=_labelled(source.entries, labels), classes=classes)
 
 
@@ -47,16 +49,25 @@ def _labelled(entries: list[Entry], labels: list[int]) -> list[Entry]:
 
 
 def _recorded_or_implied(source: Source, location: Location, asked: str | None, fields: Fields) -> Labelled:
+    if fields.problem:
+        raise UserError(fields.problem)
     entries, has_folders = source.entries, _has_class_folders(source.entries)
     if column := fields.label_column(asked):
         values = fields.labels(column)
+        say(f"Taking the labels from `{column}` in {fields.place}.")
         if any(isinstance(value, str) for value in values):
+            if not asked and len(values) >= _FEWEST_TO_TELL and len(set(values)) == len(values):
+                raise UserError(
+                    f"Every image of {location} has a `{column}` of its own, as if it were a caption. "
+                    f"Give --unlabelled, or --label-column {column} if those are the classes."
+                )
             return _named(entries, values, location)
         numbers = [max(int(value), NO_LABEL) if value is not None else NO_LABEL for value in values]
         if max(numbers) > NO_LABEL:
             return _numbered(_labelled(entries, numbers), fields.class_names.get(column, []), location)
         return _by_name(source, location, None)
-    if possible := fields.possible_labels():
+    # Files beside the images in class folders are annotations of other kinds.
+    if not (has_folders and fields.lie_beside) and (possible := fields.possible_labels()):
         raise UserError(
             f"It is not clear where the labels of {location} are: they may be in {' or '.join(possible[:5])}. "
             f"Give --label-column {possible[0]}{', --class-folders' * has_folders} or --unlabelled."
@@ -72,8 +83,10 @@ def _recorded_or_implied(source: Source, location: Location, asked: str | None, 
 
 
 def _are_for_storage(entries: list[Entry]) -> bool:
-    """They are called part0 and so on, or a file's number says which it is in, as 01000/01234.png does."""
+    """They are called part0 and so on, or a file's hash or number says which it is in, as 01000/01234.png does."""
     folders = {entry.name.partition("/")[0] for entry in entries}
+    if len(folders) > 1 and all(_STORED_BY_HASH.match(entry.name) for entry in entries):
+        return True
     if len(folders) < 2 or not all(map(str.isdecimal, folders)):
         return len(folders) > 1 and all(map(_STORAGE_FOLDER.fullmatch, folders))
     numbered = ((entry.name.partition("/")[0], re.search(r"\d+$", _stem(entry))) for entry in entries)
@@ -93,7 +106,9 @@ def _named(entries: list[Entry], values: list, location: Location) -> Labelled:
 
 
 def _lacks_a_label(entry: Entry, location: Location) -> UserError:
-    return UserError(f"In {location}, {entry.name} has no label, but others have. Give it one, or give --unlabelled.")
+    return UserError(
+        f"In {location}, {entry.name} has no label, or -1, but others have one. Give it one, or give --unlabelled."
+    )
 
 
 def _has_class_folders(entries: list[Entry]) -> bool:

@@ -1,6 +1,6 @@
 """From a path to a listed source, in whatever form its images came."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
@@ -11,10 +11,11 @@ from infra.errors import UserError
 from infra.storage.files import Location, subfolders_and_files
 from infra.telemetry.terminal import say
 from pipeline.folders import is_our_folder
+from pipeline.identity.content import fingerprint, remembered
 from pipeline.results.paper import IMAGENET_IMAGES
 from pipeline.settings.images import Labelling
 from pipeline.settings.site import EMBEDDED_SOURCE
-from pipeline.settings.splits import Split, splits_in
+from pipeline.settings.splits import Split, split_of
 from pipeline.sources import imagenet
 from pipeline.sources.archives import ArchiveSource
 from pipeline.sources.completeness import check_fully_unpacked, check_whole_set
@@ -24,9 +25,9 @@ from pipeline.sources.folders import FolderSource
 from pipeline.sources.labels import unlabelled, with_labels
 from pipeline.sources.listing import list_images, our_folders
 from pipeline.sources.rows import RowSource
-from pipeline.sources.side_files import PROBLEM, Row, is_standard, rows_of
+from pipeline.sources.side_files import files_beside, is_standard, may_be_a_table, rows_beside, rows_in_tables
 from pipeline.sources.source import Entry, Source
-from pipeline.sources.splits import MOST_ILLUSTRATIONS, PACKS, Chooser, split_of
+from pipeline.sources.splits import MOST_ILLUSTRATIONS, PACKS, Chooser
 from pipeline.sources.tables import TABLES, is_scratch
 
 _COMPRESSED_TARS = (".tgz", ".tar.gz", ".tar.xz", ".tar.bz2", ".tar.zst")
@@ -49,14 +50,20 @@ def open_source(location: Location, split: Split | None = None, labelling: Label
     chooser = Chooser(split, location)
     given = chooser.narrow(location)
     # A file keeps the name that it was given by: in the Hub's cache, it is a link to one without an extension.
-    source, fields = (
+    source, read_fields = (
         _packed(given.parent.resolve() / given.name, {given.name: given.resolve()}, chooser)
         if given.is_file()
         else _in_folder(given.resolve(), chooser)
     )
-    chooser.check()
     if not source.entries:
         raise UserError(f"{given} holds no images.")
+    try:
+        fields = read_fields()
+    except UserError as problem:
+        fields = Fields(str(given), {}, problem=str(problem))
+    if (rows := chooser.among_rows(fields.splits(), fields.place)) is not None:
+        source, fields = source.subset(rows), fields.subset(rows)
+    chooser.check()
     # The paper's loader ignores EXIF, and so do the statistics that its scores are compared with.
     is_imagenet = imagenet.is_named_so(source.entries[0].name) or len(source.entries) == IMAGENET_IMAGES
     source = replace(source, upright=not is_imagenet)
@@ -64,7 +71,7 @@ def open_source(location: Location, split: Split | None = None, labelling: Label
 
 
 def _in_folder(root: Location, chooser: Chooser) -> _Listed:
-    if is_our_folder(root):
+    if is_our_folder(root) and not is_our_folder(root, "samples"):
         raise UserError(f"{root} was written by dit-suite, and is no source of images. Give the images themselves.")
     images, others = list_images(root)
     if not images and (ours := [name for name in our_folders(root, others) if is_our_folder(root / name, "samples")]):
@@ -80,10 +87,10 @@ def _in_folder(root: Location, chooser: Chooser) -> _Listed:
     compressed = [name for name in unused if name.lower().endswith(_COMPRESSED_TARS) and "devkit" not in name]
     if compressed and (is_packed or not images):
         raise _not_readable(root / compressed[0])
-    if unused := [name for name in unused if not is_standard(name)]:
+    if unused := [name for name in unused if not (may_be_a_table(name) or name.endswith((".cls", ".json")))]:
         say(f"Passed over {len(unused):,} files that are not images of the set, such as {root / min(unused)}.")
     if not is_packed:
-        return _Listed(FolderSource(str(root), images, []), partial(_fields_in, root, images, others))
+        return _Listed(FolderSource(str(root), images, []), partial(_fields_in, root, images, others, chooser))
     names = chooser.among(list(packs), root)
     check_whole_set(root, names)
     return _packed(root, {name: root / name for name in names}, chooser)
@@ -93,22 +100,22 @@ def _is_pack(name: str) -> bool:
     return name.lower().endswith(PACKS) and not is_scratch(name) and not is_standard(name)
 
 
-def _fields_in(root: Location, images: list[Entry], others: list[Entry]) -> Fields:
+def _fields_in(root: Location, images: list[Entry], others: list[Entry], chooser: Chooser) -> Fields:
     """The table of a split may lie above its folder."""
+    if not images or not (others or chooser.found):
+        return Fields(str(root), {})
     above = subfolders_and_files(root.parent)[1] if split_of(root.name) else []
     names, other_names = ([f"{root.name}/{entry.name}" for entry in each] for each in (images, others))
-    other_names += [name for name in above if splits_in(name) <= {split_of(root.name)}]
-
-    def read(wanted: list[str]) -> Iterator[bytes]:
-        return ahead(lambda name: (root.parent / name).read_bytes(), wanted, threads=16, depth=64)
-
-    return Fields.of_rows(str(root), rows_of(names, other_names, read, root.parent) if other_names else [])
-
-
-def _fields_of(location: Location, rows: list[Row]) -> Fields:
-    if problem := next((row[PROBLEM] for row in rows if PROBLEM in row), None):
-        raise UserError(problem)
-    return Fields.of_rows(str(location), rows)
+    tables = {name: (root.parent / name).read_bytes for name in (*other_names, *above) if may_be_a_table(name)}
+    rows, used = rows_in_tables(names, tables, chooser.found, root.parent)
+    if rows:
+        return Fields.of_rows(", ".join(str(root.parent / name) for name in used[:3]), rows)
+    by_name = dict(zip(other_names, others, strict=True))
+    if sides := files_beside(names, by_name):
+        stamp = fingerprint("beside", len(names), [(index, *by_name[name]) for index, name in sides.items()])
+        contents = ahead(lambda name: (root.parent / name).read_bytes(), sides.values(), threads=16, depth=64)
+        rows = remembered(stamp, partial(rows_beside, len(names), sides, contents))
+    return Fields.of_rows(str(root), rows, lie_beside=True)
 
 
 def _packed(location: Location, files: dict[str, Location], chooser: Chooser) -> _Listed:
@@ -117,8 +124,7 @@ def _packed(location: Location, files: dict[str, Location], chooser: Chooser) ->
         in_rows, fields = RowSource.of(str(location), list(files.values()))
         return _Listed(in_rows, lambda: fields)
     if kinds <= {".tar", ".zip"}:
-        in_archives, rows = ArchiveSource.of(str(location), files, chooser)
-        return _Listed(in_archives, partial(_fields_of, location, rows))
+        return _Listed(*ArchiveSource.of(str(location), files, chooser))
     if len(files) > 1:
         raise UserError(f"{location} holds both tables and archives. Give a folder with one kind.")
     raise _not_readable(location)

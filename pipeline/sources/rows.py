@@ -10,7 +10,7 @@ import numpy as np
 from infra.background import ahead
 from infra.errors import UserError
 from infra.storage.files import Location, version_of
-from pipeline.sources.fields import Fields
+from pipeline.sources.fields import LABELS, Fields
 from pipeline.sources.source import NO_LABEL, Entry, PackedSource
 from pipeline.sources.tables import Table, open_table
 
@@ -64,7 +64,8 @@ def _list(number: int, file: Location) -> _Listed:
             Entry((path or f"{number}-{row}").rpartition("/")[2], NO_LABEL, size, version) for row, path in paths
         ]
         places = [(number, group, row) for group, (rows, _) in enumerate(table.groups) for row in range(rows)]
-        columns = [name for name in table.schema.names if name not in _pictures(table)]
+        # A column of embeddings or masks would take gigabytes as Python's objects.
+        columns = [each.name for each in table.schema if not _is_bulky(each.type) or each.name.lower() in LABELS]
         return _Listed(entries, np.array(places, np.int64).reshape(-1, 3), columns, table.class_names)
 
 
@@ -74,6 +75,14 @@ def _column(files: list[Location], name: str) -> Iterator[Any]:
             return list(table.values(name)) if name in table.schema.names else [None] * sum(n for n, _ in table.groups)
 
     return (value for values in ahead(read, files, threads=8, depth=16) for value in values)
+
+
+def _is_bulky(kind: Any) -> bool:
+    from pyarrow import types
+
+    return (
+        types.is_nested(kind) or types.is_binary(kind) or types.is_large_binary(kind) or hasattr(kind, "storage_type")
+    )
 
 
 def _pictures(table: Table) -> list[str]:

@@ -1,25 +1,31 @@
-"""The files in which the usual tools record labels: one table for all images, or a small file beside each."""
+"""The files in which the usual tools record labels and splits: a table of images, or a small file beside each."""
 
 import csv
 import io
 import json
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import cached_property
 
 from infra.errors import UserError
+from pipeline.settings.splits import Split, split_of
 from pipeline.sources import imagenet
+from pipeline.sources.fields import LABELS, Row, worth_keeping
 
-Row = dict[str, Any]
-ReadAll = Callable[[list[str]], Iterator[bytes]]
+_STANDARD = ("dataset.json", "metadata.csv", "metadata.jsonl", "metadata.parquet")
+"""StyleGAN's, and Hugging Face's."""
+_NO_CLASSES = [{"file_name": None}]
+_NO_KEYS = (*LABELS, "", "index", "unnamed: 0")
 
-PROBLEM = ""
-"""In a row, the key of why its table could not be read."""
-_STYLEGANS = "dataset.json"
-_HUGGING_FACES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-_LONGEST_VALUE = 200
+
+def is_standard(name: str) -> bool:
+    return posixpath.basename(name).lower() in _STANDARD
+
+
+def may_be_a_table(name: str) -> bool:
+    return is_standard(name) or (name.lower().endswith((".csv", ".tsv")) and "submission" not in name.lower())
 
 
 def webdataset_key(name: str) -> str:
@@ -28,52 +34,89 @@ def webdataset_key(name: str) -> str:
     return folder + slash + last.partition(".")[0]
 
 
-def rows_of(images: Sequence[str], others: Collection[str], read: ReadAll, place: object) -> list[Row]:
-    """A row for each image, or none at all. The names are paths within one folder or archive."""
+def files_beside(images: Sequence[str], others: Collection[str]) -> dict[int, str]:
+    """By image, webdataset's `.cls` or `.json`."""
+    sides = {}
+    for index, image in enumerate(images if others else ()):
+        stems = (posixpath.splitext(image)[0], webdataset_key(image))
+        if found := [stem + suffix for suffix in (".cls", ".json") for stem in stems if stem + suffix in others]:
+            sides[index] = found[0]
+    return sides
+
+
+def rows_beside(count: int, sides: dict[int, str], contents: Iterator[bytes]) -> list[Row]:
+    """A row for each image, or none at all."""
     rows: dict[int, Row] = {}
-    tables = [name for name in others if _is_table(name, images)]
-    finder = _Finder(images) if tables else None
-    for name, content in zip(tables, read(tables), strict=True):
-        assert finder
-        try:
-            rows |= finder.match(name, _parse(name, content), place)
-        except (ValueError, TypeError, RecursionError, csv.Error) as error:
-            if is_standard(name):
-                cause = "it is not UTF-8" if isinstance(error, UnicodeError) else error
-                raise UserError(
-                    f"{place}: {name} cannot be read ({cause}). Mend it, or give --class-folders or --unlabelled."
-                ) from None
-    if not rows:
-        rows = _beside_each(images, set(others), read)
-    return [rows.get(index, {}) for index in range(len(images))] if rows else []
+    for (index, name), content in zip(sides.items(), contents, strict=True):
+        with suppress(ValueError, TypeError, RecursionError):  # its image then has no label, which is refused by name
+            rows[index] = (
+                {"cls": content.decode()} if name.endswith(".cls") else worth_keeping(dict(json.loads(content)))
+            )
+    return [rows.get(index, {}) for index in range(count)] if any(rows.values()) else []
 
 
-def is_standard(name: str) -> bool:
-    return posixpath.basename(name).lower() in (_STYLEGANS, *_HUGGING_FACES)
-
-
-def _is_table(name: str, images: Sequence[str]) -> bool:
-    """A CSV of any name counts for a flat folder of images, as on Kaggle. ImageNet's has a reader of its own."""
-    if is_standard(name) or not (name.lower().endswith((".csv", ".tsv")) and images):
-        return is_standard(name)
+def rows_in_tables(
+    images: Sequence[str], tables: Mapping[str, Callable[[], bytes]], split: Split | None, place: object
+) -> tuple[list[Row], list[str]]:
+    """A row for each image, or none at all; and the tables that gave them. `split` is the images', if it is known."""
+    finder, used = _Finder(images), []
+    rows: dict[int, Row] = {}
     first, last = (posixpath.split(each) for each in (images[0], images[-1]))
-    return first[0] == last[0] and not imagenet.is_named_so(first[1])
+    # Any other CSV counts only for one flat folder, as on Kaggle. ImageNet's has a reader of its own.
+    takes_any = first[0] == last[0] and not imagenet.is_named_so(first[1])
+    for name in sorted(tables):
+        named = split_of(posixpath.basename(name))
+        if not (is_standard(name) or takes_any) or (split and named and named != split):
+            continue
+        try:
+            matched = _match(name, tables[name](), finder)
+            for index, row in matched.items():
+                _add(rows.setdefault(index, {}), ({"split": named} if named else {}) | row, images[index])
+        except (ValueError, TypeError, RecursionError, csv.Error) as error:
+            cause = "it is not UTF-8" if isinstance(error, UnicodeError) else error
+            raise UserError(
+                f"{place}: {name} cannot be read ({cause}). Mend it, or give --class-folders or --unlabelled."
+            ) from None
+        used += [name] * bool(matched)
+    return [rows.get(index, {}) for index in range(len(images))] if rows else [], used
 
 
-def _parse(name: str, content: bytes) -> list[Row]:
+def _match(name: str, content: bytes, finder: "_Finder") -> dict[int, Row]:
+    """A CSV that names none of the images is about something else, unless its own name says otherwise."""
+    is_meant = is_standard(name) or "label" in posixpath.basename(name).lower()
+    try:
+        rows = _parse(name, content, "strict")
+    except (UnicodeError, csv.Error):
+        with suppress(csv.Error):
+            is_meant = is_meant or bool(finder.match(name, _parse(name, content, "replace")))
+        if is_meant:
+            raise
+        return {}
+    if not (matched := finder.match(name, rows)) and rows and is_meant and not is_standard(name):
+        raise ValueError("no column of it names these images")
+    return matched
+
+
+def _add(row: Row, more: Row, image: str) -> None:
+    if clash := [key for key in more if row.get(key, more[key]) != more[key]]:
+        raise ValueError(f"there are different values of `{clash[0]}` for {image}")
+    row |= more
+
+
+def _parse(name: str, content: bytes, errors: str) -> list[Row]:
     kind = name.rpartition(".")[2].lower()
     if kind == "parquet":
         import pyarrow.parquet
 
         return pyarrow.parquet.read_table(io.BytesIO(content)).to_pylist()
-    text = content.decode("utf-8-sig")
+    text = content.decode("utf-8-sig", errors)
     if kind == "jsonl":
         return [dict(json.loads(line)) for line in text.split("\n") if line.strip()]
     if kind == "json":
         if not isinstance(stored := json.loads(text), dict) or "labels" not in stored:
             return []  # another program's file of that name
         if stored["labels"] is None:
-            return [{"file_name": None}]
+            return _NO_CLASSES
         return [{"file_name": file, "label": label} for file, label in stored["labels"]]
     delimiter = max(",;\t", key=text.partition("\n")[0].count)  # Excel's depends on the country
     reader = csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
@@ -84,51 +127,56 @@ class _Finder:
     """An image by its path from the table, or by a file name that no other has, with or without its extension."""
 
     def __init__(self, images: Sequence[str]) -> None:
-        self._count, self._paths = len(images), {name: index for index, name in enumerate(images)}
-        names = [(alias, index) for index, name in enumerate(images) for alias in _aliases(name)]
-        uses = Counter(alias for alias, _ in names)
-        self._names = {alias: index for alias, index in names if uses[alias] == 1}
+        self._images = images
 
-    def match(self, table: str, rows: list[Row], place: object) -> dict[int, Row]:
-        if rows == [{"file_name": None}]:  # StyleGAN's way to say that there are no classes
-            return {index: {"label": None} for index in range(self._count)}
-        keys = sorted(rows[0] if rows else (), key=lambda key: key != "file_name")
-        for key in keys:
-            found = [(self._find(table, row.get(key)), row) for row in rows]
-            matched = {index: _without(row, key) for index, row in found if index is not None}
-            if matched and (key == "file_name" or 2 * len(matched) > self._count):
-                if clash := [row for index, row in found if index is not None and matched[index] != _without(row, key)]:
-                    raise ValueError(f"it has different rows for {clash[0][key]}")
+    def match(self, table: str, rows: list[Row]) -> dict[int, Row]:
+        if rows is _NO_CLASSES:
+            return {index: {"label": None} for index in range(len(self._images))}
+        columns = [name for name in (rows[0] if rows else ()) if name.lower() not in _NO_KEYS]
+        for find in (self._by_file, self._by_stem):  # a row's number may equal a stem by chance, but not a file name
+            found = {name: [find(table, str(row.get(name)).strip()) for row in rows] for name in columns}
+            least = 1 if find == self._by_file else min(len(rows), len(self._images)) / 2
+            keys = [name for name in columns if len(set(found[name]) - {None}) >= least]
+            keys = ["file_name"] if "file_name" in keys else keys
+            if rivals := [name for name in keys if found[name] != found[keys[0]]]:
+                raise ValueError(f"both `{keys[0]}` and `{rivals[0]}` name images")
+            if keys and find(table, keys[0]) is not None:
+                raise ValueError("its first line must name its columns")
+            if keys:
+                matched: dict[int, Row] = {}
+                for index, row in zip(found[keys[0]], rows, strict=True):
+                    if index is not None:
+                        own = worth_keeping({name: value for name, value in row.items() if name not in keys})
+                        _add(matched.setdefault(index, {}), own, self._images[index])
                 return matched
         return {}
 
-    def _find(self, table: str, value: Any) -> int | None:
-        name = str(value).strip().replace("\\", "/")
-        return self._paths.get(
-            posixpath.normpath(posixpath.join(posixpath.dirname(table), name)), self._names.get(name)
-        )
+    def _by_file(self, table: str, value: str) -> int | None:
+        value = value.replace("\\", "/")
+        if (index := self._paths.get(posixpath.normpath(posixpath.join(posixpath.dirname(table), value)))) is not None:
+            return index
+        if (index := self._names.get(posixpath.basename(value))) is None:
+            return None
+        # `test/1.png` is not `train/1.png`, but any other folder may just be where the images once lay.
+        theirs, ours = (split_of(posixpath.basename(posixpath.dirname(each))) for each in (value, self._images[index]))
+        return None if theirs and ours and theirs != ours else index
+
+    def _by_stem(self, table: str, value: str) -> int | None:
+        return self._stems.get(value)
+
+    @cached_property
+    def _paths(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self._images)}
+
+    @cached_property
+    def _names(self) -> dict[str, int]:
+        return _unique(list(map(posixpath.basename, self._images)))
+
+    @cached_property
+    def _stems(self) -> dict[str, int]:
+        return _unique([posixpath.splitext(posixpath.basename(name))[0] for name in self._images])
 
 
-def _aliases(name: str) -> set[str]:
-    return {base := posixpath.basename(name), posixpath.splitext(base)[0]}
-
-
-def _without(row: Row, key: str) -> Row:
-    """Captions are cut, as millions of rows may be held."""
-    return {name: x[:_LONGEST_VALUE] if isinstance(x, str) else x for name, x in row.items() if name != key}
-
-
-def _beside_each(images: Sequence[str], others: set[str], read: ReadAll) -> dict[int, Row]:
-    """webdataset's `.cls` or `.json`."""
-    sides = {}
-    for index, image in enumerate(images if others else ()):
-        stems = (posixpath.splitext(image)[0], webdataset_key(image))
-        if found := [stem + suffix for suffix in (".cls", ".json") for stem in stems if stem + suffix in others]:
-            sides[index] = found[0]
-    rows: dict[int, Row] = {}
-    for (index, name), content in zip(sides.items(), read(list(sides.values())), strict=True):
-        with suppress(ValueError, TypeError, RecursionError):  # its image then has no label, which is refused by name
-            rows[index] = (
-                {"cls": content.decode()} if name.endswith(".cls") else _without(dict(json.loads(content)), "")
-            )
-    return rows
+def _unique(names: list[str]) -> dict[str, int]:
+    uses = Counter(names)
+    return {name: index for index, name in enumerate(names) if uses[name] == 1}

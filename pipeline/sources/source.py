@@ -5,9 +5,9 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -60,6 +60,9 @@ class Source(ABC):
     def in_reading_order(self, indices: list[int]) -> list[int]:
         """As they are, unless images that lie together are slow to read apart."""
         return indices
+
+    def subset(self, indices: list[int]) -> Self:
+        return replace(self, entries=[self.entries[index] for index in indices])
 
     def title(self, index: int) -> str:
         return f"{self.location}/{self.entries[index].name}"
@@ -129,6 +132,9 @@ class PackedSource(Source):
     files: list[Location]
     places: np.ndarray
     """A row for each entry: the number of its file, and where it lies in that."""
+
+    def subset(self, indices: list[int]) -> Self:
+        return replace(super().subset(indices), places=self.places[indices])
 
     def stamp(self, indices: Sequence[int]) -> str:
         """Two stretches of one file may have the same names."""

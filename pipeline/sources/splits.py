@@ -1,12 +1,12 @@
 """One split of a data set that came with several. Joined, they would pass for classes, or be trained on."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from infra.errors import UserError
 from infra.storage.files import Location, subfolders_and_files
 from infra.telemetry.terminal import say
-from pipeline.settings.splits import SPLITS, Split, splits_in
+from pipeline.settings.splits import SPLITS, Split, split_of
 from pipeline.sources.listing import IMAGE_SUFFIXES
 from pipeline.sources.tables import TABLES
 
@@ -15,11 +15,6 @@ PACKS = (".tar", ".zip", *TABLES)
 MOST_ILLUSTRATIONS = 10
 """So few pictures beside a data set's splits or archives are not part of it."""
 _ORIGINAL = re.compile(r"ILSVRC2012_img_(train|val|test)\.tar")
-
-
-def split_of(name: str) -> Split | None:
-    found = splits_in(name)
-    return found.pop() if len(found) == 1 else None
 
 
 class Chooser:
@@ -74,6 +69,24 @@ class Chooser:
             say(f"Taking the {wanted} split of {place}.")
         self._found = wanted
         return [name for name in names if found[name] == wanted]
+
+    @property
+    def found(self) -> Split | None:
+        return self._found
+
+    def among_rows(self, values: Iterable[object], place: object) -> list[int] | None:
+        """The rows of the wanted split, by a column of splits. None if that is all of them."""
+        splits = [SPLITS.get(str(value).strip().lower()) for value in values]
+        if not (kinds := sorted(filter(None, set(splits)))) or (kinds == [self._found] and None in splits):
+            return None
+        if None in splits:
+            raise UserError(
+                f"{place} records a split for some of its images, but not for all. Add it, or move those away."
+            )
+        if len(kinds) == 1 and not self._asked:
+            return None
+        (wanted,) = self.among([*kinds], place)
+        return [row for row, split in enumerate(splits) if split == wanted] if len(kinds) > 1 else None
 
     def check(self) -> None:
         if self._asked and self._asked != self._found:

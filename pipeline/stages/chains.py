@@ -11,6 +11,7 @@ from infra.launch.jobs import Job, every
 from infra.storage.files import Location, locate
 from pipeline.costs import Config
 from pipeline.folders import check_outside
+from pipeline.identity.networks import find_tokenizer, find_vae
 from pipeline.manifests import MANIFEST
 from pipeline.sampling.decoders import choose_decoder, fetch_decoder
 from pipeline.sampling.text import fetch_tokenizer
@@ -103,9 +104,9 @@ def _shards_of(trial: Trial) -> ShardManifest | None:
 def _decoder(trial: Trial, settings: SampleSettings, shards: ShardManifest | None) -> str | None:
     """The VAE or tokenizer that sampling will need. Shards that someone else made do not bring it along."""
     if trial.recipe.is_text:
-        return settings.decoder or (shards.settings["tokenizer"] if shards else None)
+        return settings.decoder or (find_tokenizer(shards.settings["tokenizer"], trial.data) if shards else None)
     if shards:
-        return choose_decoder(settings, latents.described(shards))
+        return choose_decoder(settings, find_vae(latents.described(shards), trial.data))
     return choose_decoder(settings, Latents(vae=trial.recipe.encode.vae)) if trial.trains else settings.decoder
 
 

@@ -21,7 +21,7 @@ from pipeline.identity.content import file_sha256, fingerprint
 from pipeline.identity.differences import inputs
 from pipeline.identity.networks import vae_identity
 from pipeline.manifests import MANIFEST, FileRecord, Manifest
-from pipeline.sampling.decoders import own_vae
+from pipeline.sampling.decoders import fetch_decoder, own_vae
 from pipeline.sources import imagenet
 from pipeline.weights import Weights
 
@@ -42,6 +42,7 @@ def export(weights: Weights, out: Location, dry_run: bool) -> None:
         return say(f"{out} is already complete.{output.code_changes()}")
     if dry_run:
         return say(f"Would export {weights.file} to {out}.")
+    fetch_decoder(vae_name)
     vae, model, output = vae_folder(vae_name), weights.load(), _output(weights, vae_name, out)
     tensors = diffusers_form.export(model.config, model.state_dict())
     vae_config = json.loads((vae / "config.json").read_bytes()) | {"scaling_factor": described.latents.scale}

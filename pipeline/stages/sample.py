@@ -11,6 +11,7 @@ from dit.models.langdit_config import LangDiTConfig
 from dit.weights import native
 from infra.background import Behind
 from infra.compiled import CompiledCode
+from infra.errors import UserError
 from infra.launch.jobs import Job, Machines, Plan
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
@@ -20,6 +21,7 @@ from infra.telemetry.terminal import say
 from pipeline.choices import DTYPES, TunedPath, check_precision, choose_path, choose_precision
 from pipeline.costs import evaluation_gflops
 from pipeline.folders import HOW_COMPUTED, Output, stored_settings
+from pipeline.identity.content import file_sha256
 from pipeline.manifests import MANIFEST, FileRecord, verify
 from pipeline.results.titles import describe_sampling
 from pipeline.sampling.images import Images
@@ -135,8 +137,17 @@ class Sample(Job):
             with atomic(self.out / name) as file:
                 export(file, self.out, manifest)
                 exported[name] = FileRecord.of(name, file)
+                self._check_replaceable(exported[name], pieces)
         pieces.commit(manifest.model_copy(update={"files": [*manifest.files, *exported.values()]}), lease)
         say(f"{self.out} holds {self.settings.count:,} samples. Look at {self.out / next(iter(exports))}")
+
+    def _check_replaceable(self, new: FileRecord, pieces: Pieces) -> None:
+        """A file of that name is ours if the manifest lists it, or if a killed attempt has already written the same."""
+        listed = pieces.manifest().files if (self.out / MANIFEST).is_file() else []
+        if (file := self.out / new.name).is_file() and file_sha256(file) not in {
+            each.sha256 for each in (new, *listed)
+        }:
+            raise UserError(f"{file} is not as dit-suite wrote it. Move it away, and run this again.")
 
 
 def _sample(

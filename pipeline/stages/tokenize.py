@@ -17,6 +17,7 @@ from infra.storage.lease import Lease
 from infra.telemetry import gauges
 from infra.telemetry.terminal import say
 from pipeline.folders import Output, check_outside, stored_settings
+from pipeline.identity import format_1
 from pipeline.identity.content import fingerprint, remembered
 from pipeline.identity.differences import inputs
 from pipeline.settings.text import TokenizeSettings
@@ -43,7 +44,8 @@ class Tokenize(Job):
     @classmethod
     def of(cls, source: Location, out: Location, settings: TokenizeSettings) -> Self:
         check_outside(out, source)
-        corpus, tokenizer = Corpus.open(source, settings), load_tokenizer(settings.tokenizer)
+        is_old = format_1.began_in_it(stored := stored_settings(out, "tokens"))
+        corpus, tokenizer = Corpus.open(source, settings, as_format_1=is_old), load_tokenizer(settings.tokenizer)
         recorded = settings.model_dump(mode="json", exclude={"split"}) | {
             "source": {"location": corpus.location, "files": corpus.layout},
             "fingerprint": tokenizer.fingerprint,
@@ -52,8 +54,9 @@ class Tokenize(Job):
             "bos": tokenizer.bos,
             "eos": tokenizer.eos,
             **inputs(tokenizer=tokenizer.identity),
+            **(format_1.MARK if is_old else {}),
         }
-        stored, wanted = stored_settings(out, "tokens"), settings.validation_documents
+        wanted = settings.validation_documents
         if stored and wanted is None:
             recorded["validation_documents"] = stored["validation_documents"]
         Output(out, "tokens", recorded, (*_MAY_CHANGE, *corpus.idle)).check()

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from dit.weights import native
 from dit.weights.native import Description, checkpoint_folder
 from infra.engine.zero import Execution
 from infra.errors import UserError
@@ -129,7 +128,7 @@ class Train(Job):
         data, out, shards = self.data, self.out, subject.shards
         with output.claim() as lease, attempt(out, lease) as restarts:
             self._check(output := replace(output, step=self.progress()))  # this job may have waited for another
-            ledger.note(out, native.checkpoints(out).keys() - ledger.saved(out).keys())
+            ledger.catch_up(out)
             if (step := self.progress()) < settings.steps:
                 if step:
                     checkpoints.check(out, step)
@@ -147,7 +146,7 @@ class Train(Job):
                 )
                 output = check.run(launcher, partial(self._launch, trainer, output))
             last = f"checkpoints/{checkpoint_folder(out, self.progress()).name}/{MANIFEST}"
-            files = [FileRecord.of(name, out / name) for name in (METRICS, last)]
+            files = [FileRecord.of(name, out / name) for name in (METRICS, last) if (out / name).is_file()]
             lease.check()
             Manifest(**dict(output.stored()), files=files).write(out)
         say(f"{out} is at step {settings.steps:,}.")

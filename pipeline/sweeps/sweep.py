@@ -21,9 +21,9 @@ from pipeline.results.runs import Run, find_runs
 from pipeline.settings.base import read_settings
 from pipeline.settings.recipe import PACKAGED, Recipe, combine, recipe_layers, refuse_idle, resolve
 from pipeline.settings.site import Site
-from pipeline.settings.text import check_tokenizer
 from pipeline.shards.format import ShardManifest
 from pipeline.sweeps.file import Change, SweepFile, changes, folder_name
+from pipeline.text.tokenizer import check_tokenizer
 from pipeline.trials import Trial, Variant, evaluations, to_train
 
 _IMAGENET_CLASSES = 1000
@@ -87,7 +87,7 @@ class Sweep:
         exists = to_run and (data / MANIFEST).is_file()
         shards = ShardManifest.read(data, "tokens" if recipe.is_text else "latents") if exists else None
         if shards and recipe.is_text:
-            check_tokenizer(recipe.tokenize, data, shards.settings["tokenizer"])
+            check_tokenizer(recipe.tokenize.tokenizer, data, shards.settings)
         members = list(ahead(trained, to_run, threads=8, depth=16))
         for entry in file.runs:
             for run in find_runs(_among_runs(entry, site)):

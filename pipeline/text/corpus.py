@@ -10,6 +10,7 @@ from infra.errors import UserError
 from infra.storage.files import Location, version_of
 from infra.telemetry.terminal import say
 from pipeline.identity.content import fingerprint
+from pipeline.settings.splits import Split, split_of
 from pipeline.settings.text import EMBEDDED_PROSE, TokenizeSettings
 from pipeline.sources.completeness import check_counts, check_no_gaps
 from pipeline.sources.listing import list_files
@@ -31,6 +32,8 @@ class Part(NamedTuple):
     start: int = 0
     stop: int | None = None
     version: int = 0
+    split: Split | None = None
+    """Of the rows to take, where rows name theirs."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ class Corpus:
     """The settings that none of its files has a use for."""
 
     @classmethod
-    def open(cls, location: Location, settings: TokenizeSettings) -> Self:
+    def open(cls, location: Location, settings: TokenizeSettings, *, as_format_1: bool = False) -> Self:
+        """Format 1 read neither markers between documents nor the splits of rows."""
         files, entries = _files(location, settings.split)
         if not files:
             raise UserError(f"{location} holds no .txt, .jsonl, .parquet, .arrow or .tar file, plain or compressed.")
@@ -53,7 +57,12 @@ class Corpus:
         for name in idle:
             if getattr(settings, name) != getattr(TokenizeSettings(), name):
                 raise UserError(f"No file of {location} has a use for --{name}, so it would do nothing. Leave it out.")
-        wholes = [part._replace(version=entries[name].version) for name, part in files.items()]
+        wholes = []
+        for name, part in files.items():
+            if as_format_1 and part.format == "text" and settings.documents == "file":
+                part = part._replace(format="whole")
+            split = None if as_format_1 or settings.split == "all" else settings.split or split_of(name) or "train"
+            wholes.append(part._replace(version=entries[name].version, split=split))
         parts = [part for cut in ahead(partial(_cut, settings), wholes, threads=8, depth=16) for part in cut]
         named = str(location if location == EMBEDDED_PROSE else location.resolve())
         return cls(
@@ -67,15 +76,17 @@ class Corpus:
 
     def documents(self, number: int) -> Iterator[str]:
         """Of one part, without the empty ones."""
-        file, kind, _, start, stop, _ = self.parts[number]
-        if kind == "text":
+        file, kind, _, start, stop, _, split = self.parts[number]
+        if kind == "whole":
+            texts = readers.whole_file(file)
+        elif kind == "text":
             texts = readers.separated(file, start, stop)
         elif kind == "archive":
             texts = readers.archive(file)
         elif kind == "table":
-            texts = readers.rows(file, start, stop or 0, self.column)
+            texts = readers.rows(file, start, stop or 0, self.column, split)
         else:
-            texts = readers.lines(file, start, stop, self.column if kind == "jsonl" else None)
+            texts = readers.lines(file, start, stop, self.column if kind == "jsonl" else None, split)
         return (readers.unix_lines(text) for text in texts if text and not text.isspace())
 
 
@@ -83,8 +94,6 @@ def _files(location: Location, split: str | None) -> tuple[dict[str, Part], dict
     """By name, each file of documents as one part, and what the file system says of it."""
     root = DATA / "prose.jsonl.xz" if location == EMBEDDED_PROSE else location.resolve()
     if root.is_file():
-        if split not in (None, "all"):
-            raise UserError(f"{location} is one file, so it has no splits. Leave --split out.")
         # In the Hub's cache, it is a link to a file without an extension.
         kind, status = format_of(root.name, was_named=True) or format_of(location.name, was_named=True), root.stat()
         file = root if format_of(root.name, was_named=True) else location.absolute()
@@ -117,7 +126,7 @@ def _cut(settings: TokenizeSettings, whole: Part) -> list[Part]:
             whole._replace(size=sum(groups[at : at + step]), start=at, stop=min(at + step, len(groups)))
             for at in range(0, len(groups), step)
         ]
-    if whole.format == "archive" or file.suffix.lower() in COMPRESSIONS:
+    if whole.format in ("archive", "whole") or file.suffix.lower() in COMPRESSIONS:
         return [whole]
     if whole.format == "text" and not (size > most and readers.is_separated(file)):
         return [whole]

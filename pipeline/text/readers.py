@@ -10,14 +10,16 @@ import tarfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import repeat
 from typing import IO, Any, Literal
 
 from infra.errors import UserError
 from infra.storage.files import Location
+from pipeline.settings.splits import SPLITS, Split, plain_split
 from pipeline.sources.members import MOST_TAR_PADDING
 from pipeline.sources.tables import open_table
 
-Format = Literal["text", "lines", "jsonl", "table", "archive"]
+Format = Literal["text", "whole", "lines", "jsonl", "table", "archive"]
 LONGEST_DOCUMENT_BYTES = 32 * 2**20
 END_OF_TEXT = b"<|endoftext|>"
 _SEPARATOR = re.compile(
@@ -57,6 +59,11 @@ def unix_lines(text: str) -> str:
     return re.sub("\r\n?", "\n", text) if "\r" in text else text  # looking is many times faster than replacing
 
 
+def whole_file(file: Location) -> Iterator[str]:
+    with opened(file) as stream:
+        yield _decode(stream.read(LONGEST_DOCUMENT_BYTES + 1), file.__str__).strip()
+
+
 def separated(file: Location, start: int, stop: int | None) -> Iterator[str]:
     """A text file is one document, unless end-of-text markers part it. These are those that follow one in the range."""
     with opened(file) as stream:
@@ -86,8 +93,10 @@ def is_separated(file: Location) -> bool:
         return bool(_SEPARATOR.search(stream.read(2**20)))
 
 
-def lines(file: Location, start: int, stop: int | None, column: str | None) -> Iterator[str]:
-    """The lines that begin within the range of bytes. With a `column`, they are JSON."""
+def lines(
+    file: Location, start: int, stop: int | None, column: str | None, split: Split | None = None
+) -> Iterator[str]:
+    """The lines that begin within the range of bytes. With a `column` they are JSON, and may name their `split`."""
     with opened(file) as stream:
         position, number = start, 0
 
@@ -101,7 +110,7 @@ def lines(file: Location, start: int, stop: int | None, column: str | None) -> I
             if not column and END_OF_TEXT in line:
                 line = _SEPARATOR.sub(b"", line)
             if text := _decode(line, place).strip():
-                yield _field(text, column, place) if column else text
+                yield _field(text, column, split, place) if column else text
 
 
 def _lines_before(file: Location, offset: int) -> int:
@@ -123,7 +132,7 @@ def _json_line(line: str, place: Callable[[], str]) -> dict:
     return record
 
 
-def _field(line: str, column: str, place: Callable[[], str]) -> str:
+def _field(line: str, column: str, split: Split | None, place: Callable[[], str]) -> str:
     record = _json_line(line, place)
     if column not in record:
         raise no_column(place(), column, list(record))
@@ -131,22 +140,28 @@ def _field(line: str, column: str, place: Callable[[], str]) -> str:
         raise UserError(f"{place()}: `{column}` is not text.")
     if text and _SURROGATE_ESCAPE.search(line):  # half of an emoji, where a scraper cut the text
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return text or ""
+    return text if text and _is_of(split, record.get("split")) else ""
+
+
+def _is_of(wanted: Split | None, recorded: object) -> bool:
+    return not wanted or SPLITS.get(str(recorded).lower(), wanted) == wanted
 
 
 def no_column(place: str, column: str, columns: list[str]) -> UserError:
     return UserError(f"{place} has no `{column}`, only {', '.join(columns[:20]) or 'nothing'}. Name it with --column.")
 
 
-def rows(file: Location, start: int, stop: int, column: str) -> Iterator[str]:
+def rows(file: Location, start: int, stop: int, column: str, split: Split | None) -> Iterator[str]:
     """Of a range of a table's groups."""
     with open_table(file) as table:
-        for text in table.values(column, range(start, stop)):
+        groups = range(start, stop)
+        splits = list(table.values("split", groups)) if "split" in table.schema.names else repeat(None)
+        for text, recorded in zip(table.values(column, groups), splits, strict=False):
             if not isinstance(text, str | None):
                 raise UserError(f"{file}: `{column}` is not text. Name the column with --column.")
             if text and len(text) > LONGEST_DOCUMENT_BYTES:
                 raise _too_long(f"A row of {file}")
-            yield text or ""
+            yield text if text and _is_of(split, recorded) else ""
 
 
 def archive(file: Location) -> Iterator[str]:
@@ -156,12 +171,16 @@ def archive(file: Location) -> Iterator[str]:
 
 
 def _members(stream: IO[bytes], place: str, nested: bool) -> Iterator[str]:
+    splits: set[Split | None] = set()
     with tarfile.open(fileobj=stream, mode="r|*", tarinfo=_StrictHeader) as tar:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]  # it would remember every one
             name, where = member.name.rpartition("/")[2].lower(), f"{place}: {member.name}"
             if not member.isfile() or name.startswith((".", "readme", "license")):
                 continue
+            splits |= {plain_split(member.name)} - {None}
+            if len(splits) > 1:
+                raise UserError(f"{place} holds several splits, such as {member.name}. Unpack it first.")
             content = tar.extractfile(member)
             assert content
             if name.endswith(".txt"):

@@ -1,10 +1,13 @@
 """Which files of a folder are the documents to tokenize. A card or a test split must not be among them."""
 
 import re
+from collections import Counter
+from functools import reduce
+from operator import and_
 
 from infra.errors import UserError
 from infra.telemetry.terminal import say
-from pipeline.settings.splits import SPLITS, Split, splits_in
+from pipeline.settings.splits import SPLITS, Split, plain_split, split_words
 from pipeline.sources.tables import is_scratch
 from pipeline.text.readers import COMPRESSIONS, Format
 
@@ -14,14 +17,15 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".tar", ".tgz"), "archive"),
     **dict.fromkeys((".parquet", ".arrow"), "table"),
 }
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|copying|citation|changelog|data(set)?[-_ ]?(card|sheet))")
+_ABOUT_THE_DATA = ("readme", "license", "licence", "notice")
+_CARDS = re.compile(r"(copying|citation|changelog|requirements|data(set)?[-_ ]?(card|sheet))\.")
 
 
 def format_of(path: str, *, was_named: bool = False) -> Format | None:
     name = path.rpartition("/")[2].lower()
     compression = next((suffix for suffix in COMPRESSIONS if name.endswith(suffix)), "")
     stem, dot, extension = name.removesuffix(compression).rpartition(".")
-    if not was_named and (_ABOUT_THE_DATA.fullmatch(stem or extension) or is_scratch(name)):
+    if not was_named and ((stem or extension) in _ABOUT_THE_DATA or is_scratch(name)):
         return None
     if extension == "json" and (compression or was_named or stem in SPLITS):  # any other describes the data set
         return "jsonl"
@@ -32,10 +36,12 @@ def select(place: object, names: list[str], asked: str | None) -> dict[str, Form
     formats = {name: kind for name in names if (kind := format_of(name))}
     if asked == "all":
         return formats
+    formats = {name: kind for name, kind in formats.items() if not _CARDS.match(name.rpartition("/")[2].lower())}
+    data = {name: kind for name, kind in formats.items() if not name.lower().endswith(".md")}
+    # Beside a data set, Markdown is documentation.
+    if set(data.values()) - {"text"} or any(map(_is_held_out, _splits_of(data).values())):
+        formats = data
     splits = _splits_of(formats)
-    # Beside real data, Markdown is documentation.
-    if any(kind != "text" or splits[name] for name, kind in formats.items() if not _is_markdown(name)):
-        formats = {name: kind for name, kind in formats.items() if not _is_markdown(name)}
     kinds = {splits[name] for name in formats}
     if not asked and (kinds <= {"train", None} or len(kinds) == 1):
         return formats
@@ -46,7 +52,10 @@ def select(place: object, names: list[str], asked: str | None) -> dict[str, Form
             "Give --split train to leave out what is held out, or --split all if these are no splits."
         )
     wanted = asked or "train"
-    chosen = {name: kind for name, kind in formats.items() if (splits[name] or "train") == wanted}
+    # Files that name no split are for training, unless others say so. The rows of a table may name theirs.
+    has_rows = not any(kinds) and set(formats.values()) <= {"jsonl", "table"}
+    target = None if has_rows or (wanted == "train" and "train" not in kinds) else wanted
+    chosen = {name: kind for name, kind in formats.items() if splits[name] == target}
     if not chosen:
         raise UserError(
             f"Nothing in {place} is named as its {wanted} split. Choose one with --split, or give its file."
@@ -54,10 +63,6 @@ def select(place: object, names: list[str], asked: str | None) -> dict[str, Form
     if len(chosen) < len(formats):
         say(f"Taking the {wanted} split of {place}.")
     return chosen
-
-
-def _is_markdown(name: str) -> bool:
-    return name.lower().endswith(".md")
 
 
 def _is_held_out(split: Split | None) -> bool:
@@ -69,21 +74,26 @@ def _is_unnamed(split: Split | None) -> bool:
 
 
 def _splits_of(formats: dict[str, Format]) -> dict[str, Split | None]:
-    """A text file may be a story called `the-test.txt`. It counts only if a twin of it is named for training."""
-    twins = {_without_split(name) for name in formats if _split_of(name) == "train"}
-    twins &= {_without_split(name) for name in formats if _is_held_out(_split_of(name))}
+    """A text file may be a story called `the-test.txt`. It counts only if it has a twin that is named otherwise."""
+    words = {name: Counter(split_words(name)) for name in formats}
+    shared = reduce(and_, words.values()) if words else Counter[Split]()  # as in training_data/test.jsonl
+    is_one_split = all(own == shared for own in words.values())
+    named = {name: _split_of(name, Counter() if is_one_split else shared) for name in formats}
+    twins = Counter(rest for rest, _ in {(_without_split(name), split) for name, split in named.items()})
 
     def counts(name: str) -> bool:
-        is_plain = any(re.sub(r"[\W\d_]+", "", part.partition(".")[0].lower()) in SPLITS for part in name.split("/"))
-        return formats[name] != "text" or is_plain or _without_split(name) in twins
+        return formats[name] != "text" or bool(plain_split(name)) or twins[_without_split(name)] > 1
 
-    return {name: _split_of(name) if counts(name) else None for name in formats}
+    return {name: named[name] if counts(name) else None for name in formats}
 
 
-def _split_of(name: str) -> Split | None:
-    """The outermost part of the path decides."""
-    return next((found.pop() for part in name.split("/") if len(found := splits_in(part)) == 1), None)
+def _split_of(name: str, shared: Counter[Split]) -> Split | None:
+    """By the words that it does not share with all the others: a whole part of its path, or else the last one."""
+    own = Counter(words := split_words(name)) - shared
+    return (
+        plain if (plain := plain_split(name)) in own else next((word for word in reversed(words) if word in own), None)
+    )
 
 
 def _without_split(name: str) -> tuple[str, ...]:
-    return tuple(word for word in re.findall("[a-z]+", name.lower()) if word not in SPLITS)
+    return tuple(word for word in re.findall("[a-z]+", name.lower()) if not split_words(word))

@@ -38,7 +38,7 @@ def find_split(corpus: Corpus, wanted: int | None) -> Split:
         if total > (_ONE_IN * MOST_VALIDATION_DOCUMENTS if wanted is None else wanted):
             break
     if not total:
-        raise UserError(f"Every document in {corpus.location} is empty.")
+        raise UserError(f"Every document in {corpus.location} is empty, or of another split than --split asks for.")
     if wanted is None:
         wanted = min(MOST_VALIDATION_DOCUMENTS, -(-total // _ONE_IN), total - 1)
     if wanted >= total:

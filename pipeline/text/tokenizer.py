@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import batched, chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,8 @@ def load_tokenizer(name: str, reads_markers: bool = False) -> Tokenizer:
 def _load(name: str, reads_markers: bool, version: str | None) -> Tokenizer:
     from transformers import AutoTokenizer
 
+    if Path(name).is_absolute() and not Path(name).exists():
+        raise UserError(f"The tokenizer {name} does not exist here. Copy it there, or give its place.")
     loaded = from_pretrained(AutoTokenizer, _place(name), "tokenizer.json")
     eos = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
     if eos is None or not hasattr(loaded, "backend_tokenizer"):
@@ -84,6 +87,16 @@ def _load(name: str, reads_markers: bool, version: str | None) -> Tokenizer:
 
 def identity_of(name: str) -> str | None:
     return tokenizer_identity(_place(name))
+
+
+def check_tokenizer(wanted: str, data: object, made: dict[str, Any]) -> None:
+    """`made` are the shards' settings."""
+    used, identity = made["tokenizer"], made.get("inputs", {}).get("tokenizer")
+    if used != wanted and not (identity and identity == identity_of(wanted)):
+        raise UserError(
+            f"The recipe is for the tokenizer {wanted}, but {data} was made with {used}. "
+            f"Tokenize with --tokenizer {wanted}, or train with --tokenizer {used}."
+        )
 
 
 def _place(name: str) -> str:

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from dit.weights.native import METADATA_KEY, Description, checkpoint_folder, checkpoints
+from infra.background import ahead
 from infra.engine.zero import PARTS, State
 from infra.errors import Fault, UserError
 from infra.launch.jobs import folder_tag
@@ -102,8 +103,8 @@ def save(
         raise Fault(
             f"{fault} Earlier checkpoints are intact, and the run will go on from step {newest_step(run):,}."
         ) from fault
-    (folder / UNFINISHED).unlink()
     ledger.note(run, [step])
+    (folder / UNFINISHED).unlink()
 
 
 def _write(folder: Location, name: str, tensors: dict[str, Tensor], metadata: dict | None, lease: Lease) -> FileRecord:
@@ -119,16 +120,16 @@ def _write(folder: Location, name: str, tensors: dict[str, Tensor], metadata: di
 
 def check_belong(output: Output) -> None:
     """Refuse a checkpoint that was brought in from another run or step, before it is resumed, scored or pruned."""
-    run = output.folder
-    complete = checkpoints(run)
     comparison = replace(output, may_change=(*output.may_change, "train.routing_until"))
-    for step in sorted({*_whole(run), *list(complete)[-1:]}):
-        manifest = read_manifest(folder := complete[step])
-        differing = comparison.differences(manifest.settings) + [f"it is of step {manifest.step:,}"] * (
-            manifest.step != step
-        )
-        if differing:
-            raise UserError(f"{folder} is not this run's: {'; '.join(differing)}. Move it away.")
+
+    def check_one(step: int) -> None:
+        with suppress(FileNotFoundError):  # a live trainer has just pruned it
+            manifest = read_manifest(folder := checkpoint_folder(output.folder, step))
+            differing = comparison.differences(manifest.settings)
+            if differing := differing + [f"it is of step {manifest.step:,}"] * (manifest.step != step):
+                raise UserError(f"{folder} is not this run's: {'; '.join(differing)}. Move it away.")
+
+    list(ahead(check_one, checkpoints(output.folder), threads=8, depth=16))
 
 
 def check_weights(run: Location, step: int) -> None:

@@ -29,8 +29,15 @@ def note(run: Location, steps: Iterable[int]) -> None:
         write_json(run / LEDGER, {"format_version": FORMAT_VERSION, "steps": saved(run) | new})
 
 
+def catch_up(run: Location) -> None:
+    """With the checkpoints of format 1, and one whose save was killed at its very end."""
+    known, complete = saved(run), checkpoints(run)
+    marked = {mark.parent for mark in run.glob(f"checkpoints/step-*/{UNFINISHED}")}
+    note(run, [step for step, folder in complete.items() if step not in known or folder in marked])
+
+
 def has_made(run: Location, step: int, kind: str, sha256: str) -> bool:
-    if known := _hashes(run, step).get(kind) or saved(run).get(step, {}).get(kind):
+    if known := saved(run).get(step, {}).get(kind) or _hashes(run, step).get(kind):
         return known == sha256
     return began_in_format_1(run)  # it kept no record of the checkpoints that it pruned
 

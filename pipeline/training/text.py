@@ -24,10 +24,11 @@ from infra.launch.rank import Rank
 from infra.storage.files import Location
 from pipeline.identity.differences import inputs
 from pipeline.settings.recipe import Recipe
-from pipeline.settings.text import LangDiTSettings, check_tokenizer
+from pipeline.settings.text import LangDiTSettings
 from pipeline.settings.training import TrainSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.tokens import Sequences
+from pipeline.text.tokenizer import check_tokenizer
 from pipeline.training.batches import Order, on_device_ahead
 from pipeline.training.subject import Course, Subject
 
@@ -45,7 +46,7 @@ class Text(Subject):
         if not data.exists():
             raise UserError(f"{data} does not exist. Make it with `dit tokenize SOURCE {data} --tokenizer {wanted}`.")
         shards = ShardManifest.read(data, "tokens")
-        check_tokenizer(recipe.tokenize, data, shards.settings["tokenizer"])
+        check_tokenizer(wanted, data, shards.settings)
         langdit = recipe.langdit
         if recipe.train.init_from and "shortcut_warmup" not in langdit.model_fields_set:  # a trained model relies on it
             langdit = langdit.model_copy(update={"shortcut_warmup": 0})

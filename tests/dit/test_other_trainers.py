@@ -35,6 +35,8 @@ def prefixed(prefix, state):
         lambda state, other: prefixed("module.", state),
         lambda state, other: {"model": prefixed("module._orig_mod.", state), "step": 7},
         lambda state, other: {"model": other, "ema": prefixed("_orig_mod.", state), "args": {"results": Path("r")}},
+        lambda state, other: {"model": other, "ema": prefixed("online_model.", other) | prefixed("ema_model.", state)},
+        lambda state, other: {"ema": prefixed("module.", state) | {"n_averaged": torch.tensor(7)}},
         lambda state, other: {"state_dict": prefixed("net.", other) | prefixed("ema_net.", state)},
     ],
 )

@@ -59,6 +59,10 @@ def test_a_setting_that_would_do_nothing_is_refused(dit, recipe_name, flags, cau
     assert cause in dit.refuses("run", recipe_name, *flags.split(), dry_run=True)
 
 
+def test_training_takes_no_flags_of_scoring_unless_it_scores(dit, recipe):
+    assert "need --score-every" in dit.refuses("train", recipe, "--sample.count=4")
+
+
 def test_but_not_one_of_the_site_file_or_one_that_a_later_layer_made_idle(dit, monkeypatch, recipe, latents):
     Path("site.yaml").write_text("train: {validate_every: 5}\ngenppl: {scorer: gpt2}")
     monkeypatch.setenv("DIT_SITE", "site.yaml")

@@ -3,16 +3,18 @@
 import gzip
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from infra.errors import UserError
 from pipeline.settings.text import EMBEDDED_PROSE, TokenizeSettings
 from pipeline.text import long_documents, tokenizer
 from pipeline.text.corpus import Corpus
-from tests.support import read_json
+from tests.support import FIXTURES, read_json
 
 STORIES = [f"There were {n} ducks.\nThey said <|endoftext|> and swam home." for n in range(40)]
 TOKENIZER = "embedded:prose-bpe"
@@ -54,6 +56,10 @@ def test_stories_get_a_validation_set(dit):
     [
         (["train.jsonl"], ["test.jsonl", "validation.jsonl", "DATASET_CARD.md", "about.md", "dataset_info.json"]),
         (["data/train/0.jsonl", "data/train/test_cases.jsonl"], ["data/dev/0.jsonl", "README.md"]),
+        (["training_data/train.jsonl"], ["training_data/val.jsonl", "training_data/test.jsonl"]),
+        (["training_data_train.jsonl"], ["training_data_test.jsonl"]),
+        (["trainset.jsonl"], ["valset.jsonl", "testset.jsonl", "requirements.txt"]),
+        (["a.md", "b.md", "training/notes.txt"], []),
         (["train.json"], ["test.json"]),
         (["wiki.train.txt"], ["wiki.valid.txt", "wiki.test.txt", "notes.md"]),
         (["TinyStories-train.txt"], ["TinyStories-valid.txt"]),
@@ -63,6 +69,30 @@ def test_stories_get_a_validation_set(dit):
 )
 def test_only_the_training_split_is_taken(taken, left):
     assert documents(write(*taken, *left)) == taken
+
+
+def test_splits_in_rows_in_twins_and_in_archives(dit):
+    rows = [{"text": f"{split} {n}", "split": split} for split in ("train", "test") for n in range(2)]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
+    for file in ("a.jsonl", "a.parquet"):
+        assert (documents(file), documents(file, split="test")) == (["train 0", "train 1"], ["test 0", "test 1"])
+    assert "which is named as none" in dit.refuses(
+        "tokenize", write("corpus.txt", "corpus_test.txt"), "out", tokenizer=TOKENIZER
+    )
+    dit.ok("tokenize", "source", "out", tokenizer=TOKENIZER, split="all")
+    assert "holds several splits" in dit.refuses(
+        "tokenize", shutil.make_archive("a", "tar", write("train/a.txt", "test/a.txt")), "other", tokenizer=TOKENIZER
+    )
+
+
+def test_tokens_of_format_1_go_on_as_they_were_read(dit):
+    Path("stories.txt").write_text("\n<|endoftext|>\n".join(STORIES))
+    shutil.copytree(FIXTURES / "format-1-project/stories", "out")
+    before = Path("out/shard-00000.tar").read_bytes()
+    Path("out/shard-00000.tar").unlink()
+    dit.ok("tokenize", "stories.txt", "out", tokenizer=TOKENIZER)
+    assert Path("out/shard-00000.tar").read_bytes() == before
 
 
 def test_a_file_of_no_split_beside_a_held_out_one_names_the_flag():

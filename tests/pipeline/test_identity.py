@@ -114,7 +114,22 @@ def test_a_moved_and_a_copied_project_are_done_and_go_on(dit, project, monkeypat
         monkeypatch.chdir(new)
         again = dit.ok("run", "recipe.yaml", out="out", json=True)
         assert (again.err.count(" is already "), json.loads(again.out)["fd_dinov2_small"]) == (4, score)
+    shutil.rmtree("../moved")
     dit.ok("run", "recipe.yaml", out="out", **{"train.steps": 6})
+    assert 'alt="fd_dinov2_small against Training step"' in Path("out/report.html").read_text()
+    monkeypatch.chdir("..")
+    dit.ok("sample", "copied/out/run", "samples", step=4, count=1, steps=2)
+
+
+def test_a_text_project_moves_with_its_tokenizer(dit, text_recipe, monkeypatch):
+    shutil.copytree(Path(code.PACKAGES[2], "sources/data/prose-bpe"), "first/tokenizer")
+    for folder, steps in (("first", 1), ("second", 2)):
+        with monkeypatch.context() as inside:
+            inside.chdir(folder)
+            dit.ok("tokenize", "embedded:prose", "tokens", tokenizer="tokenizer")
+            dit.ok("train", text_recipe, data="tokens", out="run", tokenizer="tokenizer", steps=steps)
+        shutil.move(folder, "second" if steps == 1 else "third")
+    dit.ok("sample", "third/run", "samples", count=1, steps=2)
 
 
 def test_two_vaes_are_never_mixed(dit, project, monkeypatch):

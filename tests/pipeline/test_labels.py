@@ -15,7 +15,7 @@ from PIL import Image
 from infra.errors import UserError
 from pipeline.settings.images import Labelling
 from pipeline.sources.opening import open_source
-from tests.support import encoded, picture, read_json, read_shards
+from tests.support import FIXTURES, encoded, picture, read_json, read_shards
 
 LABELS, STYLES = [0, 1, 2, 0, 1, 2], ["ink", "oil", "pastel"]
 PNGS = [encoded(picture(n), "PNG") for n in range(6)]
@@ -90,8 +90,23 @@ SIDE_FILES = {
     ),
     "captions alone": (FLAT | {"metadata.csv": lines("file_name,text\n", "{},in {}", FLAT)}, NONE),
     "Kaggle's": (
-        {f"train/{name}": png for name, png in FLAT.items()} | {"train.csv": lines("id,label\n", "{},{}", range(6))},
+        {f"{split}/{name}": png for name, png in FLAT.items() for split in ("train", "test")}
+        | dict.fromkeys(("test.csv", "sample_submission.csv"), lines("id,label\n", "{},0", range(6)))
+        | {"train.csv": lines("id,label\n", "{},{}", range(6))},
         NUMBERED,
+    ),
+    "with a counter first": (
+        FLAT | {"a.csv": "index,filename,label\n" + "".join(f"{5 - n},{n}.png,{LABELS[n]}\n" for n in range(6))},
+        NUMBERED,
+    ),
+    "with old paths": (
+        FLAT | {"labels.csv": lines("path,label\n", "/content/{},{}", FLAT), "sales.csv": b"\xff"},
+        NUMBERED,
+    ),
+    "LabelMe's": (
+        {f"{'ab'[n // 3]}/{n}.png": png for n, png in enumerate(PNGS)}
+        | {f"{'ab'[n // 3]}/{n}.json": f'{{"imageHeight": {n % 2}}}' for n in range(6)},
+        ([0, 0, 0, 1, 1, 1], ["a", "b"]),
     ),
     "a .json each": (beside(".json", '{"width": 48, "label": %d}'), NUMBERED),
     "a .cls each": (beside(".cls", "%d\n"), NUMBERED),
@@ -139,11 +154,12 @@ def test_labels_in_columns(kind, name):
         ),
         ({f"{n // 3:05d}/{n // 3:05d}{n:04d}.png": png for n, png in enumerate(PNGS)}, "--unlabelled if so"),
         (PARTS, "--unlabelled if so"),
+        ({f"{n // 3}f/{n:032x}.png": png for n, png in enumerate(PNGS)}, "--unlabelled if so"),
         (PARTS | {"metadata.csv": lines("file_name,style\n", "{},{}")}, "--label-column style, --class-folders or"),
         (PARTS | {"metadata.csv": "file_name,label\npart0/0.png,1\n"}, "part0/1.png has no label"),
         (
             PARTS | {"metadata.csv": lines("file_name,label\npart0/0.png,2\n", "{},{}")},
-            "different rows for part0/0.png",
+            "different values of `label` for .*part0/0.png",
         ),
         (PARTS | {"metadata.csv": lines("file_name,label\n", "{},{}").encode("utf-16")}, "it is not UTF-8"),
         (PARTS | {"dataset.json": '{"labels": [["part0/0'}, "dataset.json cannot be read"),
@@ -155,6 +171,46 @@ def test_what_is_not_clear_names_the_flag_that_settles_it(files, cause, packing)
         read(place)
     assert read(place, unlabelled=True) == NONE
     assert read(place, class_folders=True)[1] == sorted({name.split("/")[0] for name in files if "/" in name})
+
+
+@pytest.mark.parametrize(
+    ("tables", "cause"),
+    [
+        ({"a.csv": lines("file,label\n", "{},é", FLAT).encode("cp1252")}, "it is not UTF-8"),
+        ({"a.csv": lines("", "{},{}", FLAT)}, "its first line must name its columns"),
+        ({"labels.csv": "file,label\nother.png,1"}, "no column of it names these images"),
+        (
+            {"a.csv": lines("file,label\n", "{},{}", FLAT), "b.csv": lines("file,label\n", "{},0", FLAT)},
+            "different values",
+        ),
+        ({"a.csv": lines("file,target\n", "{0},a picture of {0}", FLAT)}, "as if it were a caption"),
+    ],
+)
+def test_a_csv_that_cannot_be_used_is_not_passed_over(tables, cause):
+    with pytest.raises(UserError, match=cause):
+        read(write(FLAT | tables))
+
+
+@pytest.mark.parametrize("layout", ["two tables", "a column", "Parquet"])
+def test_splits_that_are_recorded_in_tables(layout):
+    splits, rows = ["train"] * 4 + ["test"] * 2, lines("", "{},{}", FLAT).splitlines()
+    files = {
+        "two tables": FLAT
+        | {"train.csv": "\n".join(["file,label", *rows[:4]]), "test.csv": "\n".join(["file,label", *rows[4:]])},
+        "a column": FLAT | {"metadata.csv": "\n".join(["file_name,label,split", *map("{},{}".format, rows, splits)])},
+        "Parquet": {"a.parquet": table(label=LABELS, split=splits)},
+    }
+    place = write(files[layout])
+    for split, part in ((None, slice(4)), ("test", slice(4, 6))):
+        source = open_source(place, split)
+        assert [(source.read(n), entry.label) for n, entry in enumerate(source.entries)] == [
+            *zip(PNGS, LABELS, strict=True)
+        ][part]
+        assert len(open_source(place, split, None).entries) == len(source.entries)
+
+
+def test_our_own_samples_are_a_source():
+    assert len(open_source(FIXTURES / "format-1/samples/step-00000002").entries) == 2
 
 
 def test_folders_that_are_numbered_as_classes_are_classes():

@@ -68,6 +68,8 @@ def test_another_runs_checkpoint_is_neither_resumed_nor_pruned(dit, train, recip
     dit.ok("train", recipe, data=latents, out="other", seed=1, steps=1)
     shutil.copytree("other/checkpoints/step-00000001", "run/checkpoints/step-00000001")
     assert "is not this run's: train.seed is 1 there" in train(2, steps=25)
+    lose("checkpoints/*01/raw.safetensors", "checkpoints/*01/exp*")  # as a snapshot
+    assert "is not this run's" in train(2)
     shutil.move("run/checkpoints/step-00000001", "away")
     shutil.copytree(NEWEST, NEWEST.with_name("step-00000022"))
     assert "it is of step 20" in train(2, steps=25)
@@ -86,6 +88,13 @@ def test_an_edited_export_is_not_written_over(dit, trained):
     dit.ok("export", trained, "exported")
     Path("exported/model_index.json").write_text("{}")
     assert "has changed since the export" in dit.refuses("export", trained, "exported")
+
+
+def test_a_users_own_npz_is_kept(dit, trained):
+    dit.ok("sample", trained, "out", count=2, steps=2)
+    Path("out/samples.npz").write_text("mine")
+    assert "is not as dit-suite wrote it" in dit.refuses("sample", trained, "out", count=2, steps=2, npz=True)
+    assert Path("out/samples.npz").read_text() == "mine"
 
 
 def test_a_users_own_report_is_kept(dit, train):
