@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 _FEWEST_CHANNELS = 128  # with fewer, the transforms cost more than they save
-_TILES_AT_ONCE = 512
+_TILES_AT_ONCE = 256
 _B = torch.tensor(
     [
         [4.0, 0, -5, 0, 1, 0],

@@ -17,11 +17,11 @@ model:
   rms_norm: true
 
 train:
-  steps: 700
+  steps: 1000
   global_batch: 256
   learning_rate: 4e-3
   warmup_steps: 50
-  decay_steps: 700
+  decay_steps: 1000
   final_learning_rate: 2e-5
   betas: [0.9, 0.95]
   ema_decay: 0.98 # about the last 50 steps; the paper's 0.9999 would average all of so short a run
