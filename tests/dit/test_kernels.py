@@ -196,7 +196,7 @@ def test_an_outlier_saturates_nothing_and_harms_no_other_token():
     assert not out[3:5].isfinite().any()  # so that the step is skipped, and not trained on a clamped value
 
 
-@pytest.mark.skipif(DEVICE.type == "cpu" and torch.__version__ < "2.16", reason="its CPU product may lack scales by row")
+@pytest.mark.skipif(DEVICE.type == "cpu" and torch.__version__ < "2.16", reason="it may lack scales by row on a CPU")
 def test_the_fp8_product_equals_pytorchs_and_its_gradients_are_near_float32():
     x, weight, bias = inputs = randn(2, 16, 64), randn(48, 64), randn(48)
     (codes, scales), (weight_codes, weight_scales) = fp8.quantise(x[0].bfloat16()), fp8.quantise(weight.bfloat16())
