@@ -70,7 +70,7 @@ def test_a_rehearsal_needs_no_download_and_reports_every_part_past_a_failure(mon
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
-    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     with pytest.raises(Fault, match="1 of the parts failed, such as sample-text"):
         main(("tests", "sample-text", "train"), keyword="test_random_draws or test_activation")
