@@ -37,7 +37,8 @@ def checkout(tmp_path, monkeypatch):
     """A copy of the project that commands import. Its training crawls for as long as the file `slow` exists."""
     folder = tmp_path / "checkout"
     for package in ("dit", "infra", "pipeline"):
-        shutil.copytree(ROOT / package, folder / package)
+        # Another worker's Python may be writing bytecode, under a temporary name.
+        shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns("*.pyc.*"))
     with (folder / "pipeline/training/monitor.py").open("a") as monitor:
         monitor.write(SLOWED.format(flag=str(tmp_path / "slow")))
     (tmp_path / "slow").touch()

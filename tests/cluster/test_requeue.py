@@ -138,6 +138,7 @@ def test_a_users_error_is_not_requeued_and_leaves_no_dependant(site, dit, recipe
     site(launcher="slurm", ranks_per_node=1, encode={"vae": str(tiny_vae), "shard_size": 12})
     shutil.copytree(latents, "data")
     flip_byte("data/shard-00001.tar", 1800)
+    Path("data/manifest.json").touch()  # A shard that is newer than its manifest would be refused before submission.
     log = dit.refuses("run", recipe, source=source, data="data", out="out", **SMALL_EVALUATION)
     assert "shard-00001.tar does not match" in log.splitlines()[-1]
     jobs = submitted(log)
