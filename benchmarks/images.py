@@ -13,7 +13,7 @@ from benchmarks.case import Case
 from benchmarks.measure import REPEATS, WARM_SHARDS, Row, Side, both, ceiling, rate, run_dit, shard_to_shard, steady
 from infra.launch.rank import Rank
 from infra.telemetry.metrics import read_metrics
-from pipeline import costs
+from pipeline.planning import costs
 from pipeline.settings.sampling import SampleSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.reader import ShardReader

@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from benchmarks.case import Case
 from dit.models.families import build
 from dit.weights.native import DEFAULT_TOKENIZER, DEFAULT_VAE, LATENT_SCALE, METADATA_KEY, Description
-from pipeline.costs import Config
-from pipeline.folders import Output
+from pipeline.folders.output import Output
+from pipeline.planning.costs import Config
 from pipeline.shards import latents
 from pipeline.shards.format import Example
 from pipeline.shards.pieces import Pieces

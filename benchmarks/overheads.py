@@ -58,7 +58,7 @@ def telemetry(case: Case, scratch: Path) -> Iterator[Line]:
     rank, steps = Rank(), 1000
     numbers = {name: torch.ones((), device=rank.device) for name in ("loss", "mse", "vb", "grad_norm", "applied")}
     gauges.reset()
-    with rank.gang(), lease.hold(scratch) as held, Exporter(scratch, "127.0.0.1", "train", "run").serving(0):
+    with rank.process_group(), lease.hold(scratch) as held, Exporter(scratch, "127.0.0.1", "train", "run").serving(0):
         meters = Meters(rank.device)
         monitor = Monitor(TrainSettings(), MetricsLog(scratch, 0, held), meters, Pace("images", 1, float, 1))
 

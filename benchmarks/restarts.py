@@ -16,8 +16,8 @@ from dit.weights.native import Description
 from infra.engine.zero import PARTS, State
 from infra.launch.rank import Rank
 from infra.storage import lease
-from pipeline.costs import checkpoint_bytes
-from pipeline.manifests import Stored
+from pipeline.folders.manifests import Stored
+from pipeline.planning.costs import checkpoint_bytes
 from pipeline.training import checkpoints
 
 

@@ -50,7 +50,7 @@ def collectives(case: Case, scratch: Path) -> Iterator[tuple[str, str]]:
 def _of_a_step(case: Case, rank: Rank) -> list[tuple[str, str]]:
     x, label, lines = torch.zeros(1, *case.config.latent_shape), torch.zeros(1, dtype=torch.int64), []
     batch = (x, label, label)
-    with rank.gang():
+    with rank.process_group():
         for zero in (1, 2, 3):
             execution, model = Execution(zero, torch.bfloat16, 1, 1), DiT(case.config)
             engine = Engine(model, lambda network, x: {"loss": network(*x).mean()}, batch, AdamW(), execution, rank)

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 
-def ahead[Item, Result](
+def prefetch[Item, Result](
     work: Callable[[Item], Result], items: Iterable[Item], *, threads: int, depth: int
 ) -> Iterator[Result]:
     """`map`, in order, with up to `depth` results prepared before they are asked for."""
@@ -32,7 +32,7 @@ def one_behind[Item](items: Iterable[Item]) -> Iterator[Item]:
     yield from held
 
 
-class Behind:
+class BackgroundWorker:
     """Runs one job at a time behind the caller's back. A job's failure is raised by the next call, or on leaving."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ class RankLost(Fault):
     """A rank's process ended without a word."""
 
 
-class TuningFailed(Fault):
+class FastPathFailed(Fault):
     """The kernels, the CUDA graphs or the compiler failed or were wrong, so a plainer way may still work."""
 
 
@@ -33,7 +33,7 @@ def is_users_mistake(error: BaseException) -> bool:
 
 def likeliest_cause(failures: list[BaseException]) -> BaseException:
     """Of several ranks' failures, earliest first. When one rank fails, its peers' collectives fail too."""
-    certain = (each for each in failures if is_users_mistake(each) or isinstance(each, TuningFailed))
+    certain = (each for each in failures if is_users_mistake(each) or isinstance(each, FastPathFailed))
     return next(certain, min(failures, key=is_of_a_collective))
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from benchmarks.inputs import random_vae
+from dit.execution import Tuning
 from dit.kernels import activation
-from dit.kernels.tuning import Tuning
 from dit.models.config import PAPER_MODELS
 from dit.models.vae import VAE
 from dit.objectives.langflow.loss import LangFlowLoss
@@ -19,9 +19,9 @@ from dit.objectives.text import TextBatch
 from dit.randomness import RowRandom
 from infra.devices import Hardware, default_device
 from infra.engine.memory import state_bytes
-from infra.engine.optimizer import AdamW, Apart
+from infra.engine.optimizer import AdamW, ParameterGroup
 from infra.engine.zero import Engine, Execution
-from pipeline.weights import prepare_for_sampling
+from pipeline.folders.weights import prepare_for_sampling
 from tests.dit.toy import text_batch, text_model
 from tests.infra.engines import Problem
 from tests.support import Dit, joined, launch, losses, picture, random_model, read_json, read_shards, relative_error
@@ -65,7 +65,7 @@ def check_gradients(zero, rank):
     if rank.count > torch.cuda.device_count():  # NCCL refuses two ranks on one card, unless they pass for two hosts
         os.environ |= {"NCCL_HOSTID": f"rank-{rank.index}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     problem = Problem(random_model(**WIDE), global_batch=32 * rank.count, device=rank.device)
-    with rank.gang():
+    with rank.process_group():
         for micro_batch in (2, 32):
             tuning = {"zero": zero, "micro_batch": micro_batch, "compile": True, "cuda_graphs": zero < 3}
             assert problem.gradient_error(rank, dtype=torch.bfloat16, **tuning) < 0.02
@@ -106,7 +106,7 @@ def test_peak_memory_stays_within_the_estimate_that_picks_the_micro_batch():
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_reserved()
-        with rank.gang():
+        with rank.process_group():
             tuning = {"zero": 2, "micro_batch": 32, "compile": True, "cuda_graphs": True}
             problem.engine(rank, AdamW(), dtype=torch.bfloat16, **tuning).step(problem.micro_batches(0), 1e-3)
         state = state_bytes(len(joined(problem.model.state_dict())), 1, 2, torch.bfloat16)
@@ -121,7 +121,7 @@ def test_a_step_never_waits_for_the_device(zero):
     def check(rank):
         problem = Problem(random_model(**WIDE), global_batch=8, device=CUDA)
         tuning = {"zero": zero, "micro_batch": 4, "compile": True, "cuda_graphs": True}
-        with rank.gang():
+        with rank.process_group():
             engine = problem.engine(rank, AdamW(clip_norm=1.0), dtype=torch.bfloat16, **tuning)
             engine.step(problem.micro_batches(0), 1e-3)
             with never_waiting():
@@ -192,9 +192,9 @@ def test_text_gradients_equal_the_plain_models_and_a_step_never_waits(formulatio
         loss = LangFlowLoss(16) if formulation == "langflow" else PlaidLoss(16, moments)
         named = dict(model.named_parameters())
         expected = dict(zip(named, torch.autograd.grad(loss(model, batch)["loss"], list(named.values())), strict=True))
-        adamw = AdamW(betas=(0.0, 0.999), apart=dict.fromkeys(model.float32_names(), Apart()))
+        adamw = AdamW(betas=(0.0, 0.999), apart=dict.fromkeys(model.float32_names(), ParameterGroup()))
         model.cpu().tune(Tuning(compile=True))
-        with rank.gang():
+        with rank.process_group():
             engine = Engine(model, loss, batch.split(8)[0], adamw, Execution(2, torch.bfloat16, 8, 2, True, True), rank)
             engine.step(batch.split(8), 0.0)
             with never_waiting() if CUDA.type == "cuda" else nullcontext():

@@ -6,19 +6,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dit.execution import Execution
 from dit.kernels.fp8 import Operand, Quantised, empty_operand, linear
 from dit.kernels.ops import triton_op
-from dit.kernels.tuning import Tuning
 
 
-def activated(x: Operand, weight: Tensor, bias: Tensor, gated: bool, tuning: Tuning) -> Operand:
+def activated(x: Operand, weight: Tensor, bias: Tensor, gated: bool, execution: Execution) -> Operand:
     with_gradients = torch.is_grad_enabled()
-    if not tuning.kernels:
-        return plain(linear(x, weight, bias, tuning.fp8), gated)
-    if weight.is_cuda and weight.dtype == torch.bfloat16 and not (with_gradients or gated or tuning.fp8):
+    if not execution.kernels:
+        return plain(linear(x, weight, bias, execution.fp8), gated)
+    if weight.is_cuda and weight.dtype == torch.bfloat16 and not (with_gradients or gated or execution.fp8):
         return gelu_in_product(x, weight, bias)
-    hidden = _forward(linear(x, weight, None, tuning.fp8), bias, gated, with_gradients or not tuning.fp8, tuning.fp8)
-    return Quantised(*hidden) if tuning.fp8 else hidden[0]
+    hidden = _forward(
+        linear(x, weight, None, execution.fp8), bias, gated, with_gradients or not execution.fp8, execution.fp8
+    )
+    return Quantised(*hidden) if execution.fp8 else hidden[0]
 
 
 def plain(u: Tensor, gated: bool) -> Tensor:
@@ -52,7 +54,7 @@ def _forward(
 
 
 @triton_op
-def _backward(slope: Tensor, u: Tensor, bias: Tensor, gated: bool) -> tuple[Tensor, Tensor]:
+def _backward(grad: Tensor, u: Tensor, bias: Tensor, gated: bool) -> tuple[Tensor, Tensor]:
     return u.new_empty(u.shape), bias.new_empty(bias.shape)
 
 
@@ -63,8 +65,8 @@ def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, slope: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    return *_backward(slope, *ctx.saved_tensors, ctx.gated), None, None, None
+def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    return *_backward(grad, *ctx.saved_tensors, ctx.gated), None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)

@@ -15,22 +15,22 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor, tokens: Tensor, columns: int, chunk: int, kernel: Callable
     ) -> tuple[Tensor, Tensor]:
-        matrix_slope = matrix.new_zeros(len(matrix), columns, dtype=torch.float32)
-        bias_slope = torch.zeros_like(bias, dtype=torch.float32)
-        surprisals, x_slopes = [], []
+        matrix_grad = matrix.new_zeros(len(matrix), columns, dtype=torch.float32)
+        bias_grad = torch.zeros_like(bias, dtype=torch.float32)
+        surprisals, x_grads = [], []
         for rows, targets in zip(x.split(chunk), tokens.split(chunk), strict=True):
-            slope, surprisal = kernel(F.linear(rows, matrix, bias), targets)
+            grad, surprisal = kernel(F.linear(rows, matrix, bias), targets)
             surprisals.append(surprisal)
-            x_slopes.append(slope @ matrix)
-            matrix_slope += slope.T @ rows[:, :columns]
-            bias_slope += slope.sum(0)
-        ctx.save_for_backward(torch.cat(x_slopes), matrix_slope, bias_slope)
+            x_grads.append(grad @ matrix)
+            matrix_grad += grad.T @ rows[:, :columns]
+            bias_grad += grad.sum(0)
+        ctx.save_for_backward(torch.cat(x_grads), matrix_grad, bias_grad)
         ctx.mark_non_differentiable(surprisal := torch.cat(surprisals))
         return surprisal.mean(), surprisal
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x_slope, matrix_slope, bias_slope = ctx.saved_tensors
-        scale, untrained = upstream[0] / len(x_slope), x_slope.shape[1] - matrix_slope.shape[1]
-        slopes = [(slope.float() * scale).to(x_slope.dtype) for slope in (x_slope, matrix_slope, bias_slope)]
-        return slopes[0], F.pad(slopes[1], (0, untrained)), slopes[2], None, None, None, None
+        x_grad, matrix_grad, bias_grad = ctx.saved_tensors
+        scale, untrained = upstream[0] / len(x_grad), x_grad.shape[1] - matrix_grad.shape[1]
+        grads = [(grad.float() * scale).to(x_grad.dtype) for grad in (x_grad, matrix_grad, bias_grad)]
+        return grads[0], F.pad(grads[1], (0, untrained)), grads[2], None, None, None, None

@@ -76,5 +76,5 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), rows = ctx.saved_tensors, upstream[0].flatten(0, -2)
-        x_slope = product(*quantise(upstream[0]), weight.T, None)
-        return x_slope, None, None, rows.T @ x.flatten(0, -2), rows.sum(0) if ctx.has_bias else None
+        x_grad = product(*quantise(upstream[0]), weight.T, None)
+        return x_grad, None, None, rows.T @ x.flatten(0, -2), rows.sum(0) if ctx.has_bias else None

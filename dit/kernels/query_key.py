@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dit.execution import Execution
 from dit.kernels.ops import triton_op
-from dit.kernels.tuning import Tuning
 
 EPS = 1e-6
 
 
 def queries_keys_values(
-    qkv: Tensor, heads: int, gains: tuple[Tensor, Tensor] | None, rotation: Tensor | None, tuning: Tuning
+    qkv: Tensor, heads: int, gains: tuple[Tensor, Tensor] | None, rotation: Tensor | None, execution: Execution
 ) -> list[Tensor]:
     """Each is (batch, head, token, features). `rotation` is (2, token, features / 2), or (2, batch, 1, token, ...)."""
-    if tuning.kernels and (gains is not None or rotation is not None):
+    if execution.kernels and (gains is not None or rotation is not None):
         return [
             x.transpose(1, 2) for x in _forward(qkv, None if gains is None else torch.stack(gains), rotation, heads)
         ]
@@ -45,19 +45,19 @@ def _forward(qkv: Tensor, gains: Tensor | None, rotation: Tensor | None, heads: 
 
 @triton_op
 def _backward(
-    query_slope: Tensor,
-    key_slope: Tensor,
-    value_slope: Tensor,
+    query_grad: Tensor,
+    key_grad: Tensor,
+    value_grad: Tensor,
     qkv: Tensor,
     gains: Tensor | None,
     rotation: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    return qkv.new_empty(qkv.shape), qkv.new_empty(2, query_slope.shape[-1], dtype=torch.float32)
+    return qkv.new_empty(qkv.shape), qkv.new_empty(2, query_grad.shape[-1], dtype=torch.float32)
 
 
-def _differentiate(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-    qkv_slope, gains_slope = _backward(*slopes, *ctx.saved_tensors)
-    return qkv_slope, None if ctx.saved_tensors[1] is None else gains_slope, None, None
+def _differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    qkv_grad, gains_grad = _backward(*grads, *ctx.saved_tensors)
+    return qkv_grad, None if ctx.saved_tensors[1] is None else gains_grad, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:3]))

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dit.execution import Execution
 from dit.kernels.fp8 import Operand, Quantised, empty_operand
 from dit.kernels.ops import triton_op
-from dit.kernels.tuning import Tuning
 
 
 def modulate(normal: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -20,17 +20,17 @@ def residual_norm(
     norm: nn.Module,
     shift: Tensor,
     scale: Tensor,
-    tuning: Tuning,
+    execution: Execution,
     branch: Tensor | None = None,
     gate: Tensor | None = None,
 ) -> tuple[Tensor, Operand]:
     """`norm` is a LayerNorm without a bias, or an RMSNorm. `shift`, `scale` and `gate` are (batch, 1, width)."""
-    if not tuning.kernels:
+    if not execution.kernels:
         h = h if branch is None or gate is None else h + gate * branch
         return h, modulate(norm(h), shift, scale)
-    with_values, centred = torch.is_grad_enabled() or not tuning.fp8, isinstance(norm, nn.LayerNorm)
-    total, *normed = _forward(h, branch, gate, norm.weight, shift, scale, norm.eps, centred, with_values, tuning.fp8)
-    return h if branch is None else total, Quantised(*normed) if tuning.fp8 else normed[0]
+    with_values, centred = torch.is_grad_enabled() or not execution.fp8, isinstance(norm, nn.LayerNorm)
+    total, *normed = _forward(h, branch, gate, norm.weight, shift, scale, norm.eps, centred, with_values, execution.fp8)
+    return h if branch is None else total, Quantised(*normed) if execution.fp8 else normed[0]
 
 
 @triton_op
@@ -51,8 +51,8 @@ def _forward(
 
 @triton_op
 def _backward(
-    total_slope: Tensor,
-    slope: Tensor,
+    total_grad: Tensor,
+    grad: Tensor,
     total: Tensor,
     branch: Tensor | None,
     gate: Tensor | None,
@@ -73,14 +73,14 @@ def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, total_slope: Tensor | None, slope: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, total_grad: Tensor | None, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     total, branch, _, gain, scale = ctx.saved_tensors
-    total_slope = total.new_zeros(0 if branch is None else total.shape) if total_slope is None else total_slope
-    h_slope, branch_slope, sums = _backward(total_slope, slope, *ctx.saved_tensors, ctx.eps, ctx.centred)
-    shift_slope, factor_slope, gate_slope = sums
-    gain_slope = None if gain is None else (factor_slope * (1 + scale.float())).sum((0, 1))
-    of_branch = (None, None) if branch is None else (branch_slope, gate_slope)
-    return h_slope, *of_branch, gain_slope, shift_slope, factor_slope * (1 if gain is None else gain), *[None] * 4
+    total_grad = total.new_zeros(0 if branch is None else total.shape) if total_grad is None else total_grad
+    h_grad, branch_grad, sums = _backward(total_grad, grad, *ctx.saved_tensors, ctx.eps, ctx.centred)
+    shift_grad, factor_grad, gate_grad = sums
+    gain_grad = None if gain is None else (factor_grad * (1 + scale.float())).sum((0, 1))
+    of_branch = (None, None) if branch is None else (branch_grad, gate_grad)
+    return h_grad, *of_branch, gain_grad, shift_grad, factor_grad * (1 if gain is None else gain), *[None] * 4
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)

@@ -18,7 +18,7 @@ def softmax_and_entropy(logits: Tensor) -> tuple[Tensor, Tensor]:
     return p.to(logits.dtype), -(p * log_p).sum(1)
 
 
-def slope_and_surprisal(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+def grad_and_surprisal(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
     """-ln p[token] comes second. First is its gradient in the logits: p, less one at the token."""
     log_p, index = logits.float().log_softmax(1), tokens[:, None]
     surprisal = -log_p.gather(1, index)
@@ -29,5 +29,5 @@ def slope_and_surprisal(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]
 
 
 KERNELS: dict[Callable, Callable] = {
-    plain: triton_op(plain) for plain in (softmax, softmax_and_entropy, slope_and_surprisal)
+    plain: triton_op(plain) for plain in (softmax, softmax_and_entropy, grad_and_surprisal)
 }

@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dit.kernels.tuning import Tunable, Tuning
+from dit.execution import Tunable, Tuning
 
 
 class Transformer(nn.Module, Tunable):

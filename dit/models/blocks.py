@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from dit.execution import Tunable
 from dit.kernels.residual_norm import modulate, residual_norm
-from dit.kernels.tuning import Tunable
 from dit.models.config import Conditioning
 from dit.models.layers import MLP, CrossAttention, LayerNorm, Modulation, PlainNorm, SelfAttention
 

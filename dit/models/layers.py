@@ -5,12 +5,12 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dit.execution import Tunable
 from dit.kernels import query_key
 from dit.kernels.activation import activated
 from dit.kernels.attention import attend
 from dit.kernels.fp8 import Operand, linear
 from dit.kernels.query_key import by_head, queries_keys_values
-from dit.kernels.tuning import Tunable
 from dit.models.config import mlp_width
 
 LayerNorm = partial(nn.LayerNorm, eps=1e-6)

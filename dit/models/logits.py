@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from dit.execution import Tuning
 from dit.kernels.cross_entropy import ChunkedCrossEntropy
-from dit.kernels.tuning import Tuning
-from dit.kernels.vocabulary import KERNELS, slope_and_surprisal, softmax, softmax_and_entropy
+from dit.kernels.vocabulary import KERNELS, grad_and_surprisal, softmax, softmax_and_entropy
 
 LOGITS_AT_ONCE = {"cuda": 400_000_000, "cpu": 32_000_000}
 _MOST_KEPT_LOGITS = 128_000_000
@@ -84,8 +84,8 @@ class Logits:
         if self.shortcut is not None or not torch.is_grad_enabled():
             (surprisal,) = self._by_chunks(_surprisal, tokens)
             return surprisal.mean(), surprisal.detach()
-        kernel = _compiled(slope_and_surprisal) if vocabulary.tuning.compile else slope_and_surprisal
-        kernel = KERNELS[slope_and_surprisal] if vocabulary.tuning.kernels else kernel
+        kernel = _compiled(grad_and_surprisal) if vocabulary.tuning.compile else grad_and_surprisal
+        kernel = KERNELS[grad_and_surprisal] if vocabulary.tuning.kernels else kernel
         inputs = (self.features.flatten(0, 1), vocabulary.matrix, vocabulary.bias, tokens.flatten())
         mean, surprisal = ChunkedCrossEntropy.apply(*inputs, vocabulary.trained_columns, self._chunk_tokens, kernel)
         return mean, surprisal.view(tokens.shape)

@@ -45,13 +45,13 @@ class MonotoneSchedule(nn.Module):
         steepness, height = F.softplus(self.steepness.double()), F.softplus(self.height.double())
         times = torch.cat([t.double(), torch.arange(2, dtype=torch.float64, device=t.device)])
         units = (steepness * (times[:, None] - 0.5) + self.offset.double()).tanh()
-        y, slope = (units * height).sum(1), ((1 - units[:-2].square()) * steepness * height).sum(1)
-        return (y[:-2] - y[-2]) / (y[-1] - y[-2]), slope / (y[-1] - y[-2])
+        y, derivative = (units * height).sum(1), ((1 - units[:-2].square()) * steepness * height).sum(1)
+        return (y[:-2] - y[-2]) / (y[-1] - y[-2]), derivative / (y[-1] - y[-2])
 
-    def stretch(self, shape: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
+    def stretch(self, shape: Tensor, derivative: Tensor) -> tuple[Tensor, Tensor]:
         """g and g' from G and G'."""
         span = self.high.double() - self.low.double()
-        return self.low.double() + span * shape, span * slope
+        return self.low.double() + span * shape, span * derivative
 
     def level(self, t: Tensor) -> Tensor:
         return self.stretch(*self.shape(t))[0]

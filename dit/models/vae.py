@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from dit.errors import WeightsError
+from dit.execution import Tuning
 from dit.kernels.float32 import exact_float32
-from dit.kernels.tuning import Tuning
 from dit.kernels.winograd import use_winograd
 from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT
 from dit.models.vae_blocks import fuse_norms, mix_precision

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from infra.engine.flat import FlatBlock
-from infra.errors import TuningFailed
+from infra.errors import FastPathFailed
 
 
 class BlockGraphs:
@@ -54,7 +54,7 @@ class BlockGraphs:
                 tuple(block.run for block in examples), arguments, allow_unused_input=True
             )
         except RuntimeError as error:
-            raise TuningFailed(f"capturing the CUDA graphs failed: {error}") from error
+            raise FastPathFailed(f"capturing the CUDA graphs failed: {error}") from error
         for position, (block, graph, captured) in enumerate(zip(examples, graphs, arguments, strict=True)):
             block.run = partial(self._call, position, _signature(captured), graph, block.run_without_graph)
 

@@ -13,7 +13,7 @@ _CPU_PIECE = 2**18
 
 
 @dataclass(frozen=True)
-class Apart:
+class ParameterGroup:
     rate_factor: float = 1.0
     weight_decay: float = 0.0
     minimum: float | None = None
@@ -30,7 +30,7 @@ class AdamW:
     """After update n the decay is at most (1 + n) / (10 + n)."""
     ema_corrected: bool = True
     """Without the ramp, correct the EMA's bias as Adam does its moments', so that the initial weights have no part."""
-    apart: Mapping[str, Apart] = field(default_factory=dict)
+    apart: Mapping[str, ParameterGroup] = field(default_factory=dict)
     """By name, the few parameters that stay float32 and whole on every rank, each with its own settings."""
 
 

@@ -13,7 +13,7 @@ from infra.devices import Hardware
 from infra.errors import Stopped, explain, is_expected, is_users_mistake
 from infra.launch import stop
 from infra.launch.followers import carry_out
-from infra.launch.jobs import Job, Patience, every, raise_failures
+from infra.launch.jobs import Job, RestartPolicy, every, raise_failures
 from infra.launch.launcher import Launcher, Watch
 from infra.launch.placement import Placement
 from infra.telemetry.terminal import say
@@ -47,7 +47,7 @@ def _persist(
     job: Job, pool: Pool, slots: Sequence[int] | None, placement: Placement, start: Callable[[Job], None]
 ) -> Any:
     """On a cluster, a fault starts the job again from what it has saved."""
-    patience = Patience()
+    patience = RestartPolicy()
     while True:
         try:
             return carry_out(job, pool.launcher(Watch.of(job, placement), slots), start)
@@ -86,13 +86,13 @@ class _Driver:
             self._seen.add(id(job))
             self._waiting.append(job)
             # Gangs first, so that training never waits for a score, and then what gives a result soonest.
-            self._waiting.sort(key=lambda job: (False, False) if job.is_gang else (True, bool(job.followers)))
+            self._waiting.sort(key=lambda job: (False, False) if job.is_distributed else (True, bool(job.followers)))
 
     def _start_what_fits(self) -> bool:
         """Whether any job is running. A gang needs all its slots, and pieces make do with what is free."""
         while self._waiting and not stop.is_requested():
             job, ranks = self._waiting[0], self._pool.ranks
-            count = ranks if job.is_gang else min(ranks, job.piece_count, len(self._free))
+            count = ranks if job.is_distributed else min(ranks, job.piece_count, len(self._free))
             if not 0 < count <= len(self._free):
                 break
             slots, self._free = self._free[:count], self._free[count:]

@@ -35,7 +35,7 @@ class Job(ABC):
     """It must pickle, and its repr must say all that it was asked to do."""
 
     stage: ClassVar[str]
-    is_gang: ClassVar[bool] = False
+    is_distributed: ClassVar[bool] = False
     owns_folder: ClassVar[bool] = True
 
     out: Location
@@ -124,7 +124,7 @@ def raise_failures(failures: list[tuple[Job, BaseException]], total: int) -> Non
 
 
 @dataclass
-class Patience:
+class RestartPolicy:
     """Restarts go on for as long as they get somewhere."""
 
     progress: int = -1

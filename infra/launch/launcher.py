@@ -91,13 +91,13 @@ class Launcher(ABC):
     part: tuple[int, int] | None
     """(i, n) for task i of a job array, whose n tasks share the pieces of one folder."""
 
-    def gang[Result](self, work: Callable[[Rank], Result]) -> list[Result]:
+    def run_distributed[Result](self, work: Callable[[Rank], Result]) -> list[Result]:
         """Ranks that join each other. A stop request is passed on, so that they can save."""
-        return self._watched(self._start_gang, work, self.machines.ranks)
+        return self._watched(self._start_distributed, work, self.machines.ranks)
 
-    def apart[Result](self, work: Callable[[Rank], Result], most: int) -> list[Result]:
+    def run_independent[Result](self, work: Callable[[Rank], Result], most: int) -> list[Result]:
         """Ranks that never talk to each other. A stop request ends them."""
-        return self._watched(self._start_apart, work, min(most, self.machines.ranks))
+        return self._watched(self._start_independent, work, min(most, self.machines.ranks))
 
     def isolated(self) -> Self:
         """One whose ranks never run in this process, for work that may crash or leave a GPU unusable."""
@@ -111,7 +111,7 @@ class Launcher(ABC):
                 self.watch.exporter.withdraw(self.part[0] if self.part else None)
 
     @abstractmethod
-    def _start_gang(self, work: Work, count: int) -> list: ...
+    def _start_distributed(self, work: Work, count: int) -> list: ...
 
     @abstractmethod
-    def _start_apart(self, work: Work, count: int) -> list: ...
+    def _start_independent(self, work: Work, count: int) -> list: ...

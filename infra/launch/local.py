@@ -35,10 +35,10 @@ class Local(Launcher):
     def isolated(self) -> Self:
         return replace(self, slots=self.slots or range(self.machines.ranks))
 
-    def _start_gang(self, work: Work, count: int) -> list:
+    def _start_distributed(self, work: Work, count: int) -> list:
         return self._start(work, count, saves=True)
 
-    def _start_apart(self, work: Work, count: int) -> list:
+    def _start_independent(self, work: Work, count: int) -> list:
         return self._start(work, count, saves=False)
 
     def _start(self, work: Work, count: int, saves: bool) -> list:

@@ -72,7 +72,7 @@ class Rank:
         generator.manual_seed(seed)
 
     @contextmanager
-    def gang(self) -> Iterator[None]:
+    def process_group(self) -> Iterator[None]:
         """Join the other ranks, for collectives."""
         import torch.distributed as dist
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from infra.background import ahead
+from infra.background import prefetch
 from infra.errors import Fault
 from infra.storage.s3 import S3Path, Status
 
@@ -114,7 +114,7 @@ def remove_tree(folder: Location) -> None:
     if isinstance(folder, Path):
         shutil.rmtree(folder, ignore_errors=True)
     else:
-        list(ahead(lambda name: (folder / name).unlink(), folder.listing(deep=True), threads=8, depth=16))
+        list(prefetch(lambda name: (folder / name).unlink(), folder.listing(deep=True), threads=8, depth=16))
 
 
 def remove_partials(folder: Location, spare: Callable[[str], bool]) -> None:

@@ -80,8 +80,8 @@ class Nll(NllSettings, Scored):
 
     def run(self, site: Site) -> None:
         def job() -> Job:
+            from pipeline.folders.weights import fetched
             from pipeline.stages.nll import Likelihood
-            from pipeline.weights import fetched
 
             return Likelihood(out=fetched(self.model), data=self.data, settings=NllSettings(**self.given(NllSettings)))
 

@@ -9,8 +9,9 @@ from infra.launch.jobs import Job
 from infra.telemetry.terminal import say
 from pipeline.cli.base import Launched
 from pipeline.cli.flags import POSITIONAL
-from pipeline.folders import RUN, SAMPLES, run_name
-from pipeline.manifests import MANIFEST
+from pipeline.folders.manifests import MANIFEST
+from pipeline.folders.output import RUN, SAMPLES, run_name
+from pipeline.planning.trials import Trial, Variant, to_train
 from pipeline.settings.base import AnyPath, merge
 from pipeline.settings.images import EncodeSettings, FidSettings, ImageSize
 from pipeline.settings.recipe import Recipe, resolve
@@ -24,7 +25,6 @@ from pipeline.settings.text import (
     TokenizeSettings,
 )
 from pipeline.settings.training import ModelSettings, TrainSettings
-from pipeline.trials import Trial, Variant, to_train
 
 
 class Encode(EncodeSettings, Launched):
@@ -145,8 +145,8 @@ class Sample(SampleSettings, Launched):
         settings = resolve(site, None, {"sample": self.given(SampleSettings)}).sample
 
         def job() -> Job:
+            from pipeline.folders.weights import fetched
             from pipeline.stages.sample import Sample, pin_step
-            from pipeline.weights import fetched
 
             model = fetched(self.model)
             pinned = pin_step(model, self.out, settings)

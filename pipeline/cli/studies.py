@@ -17,8 +17,8 @@ from infra.storage.files import Location
 from pipeline.cli.base import Launched, check_lasting, launch, show_plan, show_settings
 from pipeline.cli.flags import POSITIONAL
 from pipeline.cli.scores import show_scores
-from pipeline.folders import RUN, SAMPLES, check_outside
-from pipeline.manifests import MANIFEST
+from pipeline.folders.manifests import MANIFEST
+from pipeline.folders.output import RUN, SAMPLES, check_outside
 from pipeline.settings.base import AnyPath, LocalPath
 from pipeline.settings.recipe import Recipe, resolve
 from pipeline.settings.site import Site, site_file
@@ -46,12 +46,12 @@ class Run(Recipe, Launched):
         data = self.data or (out / recipe.shards_name if recipe.source else recipe.site_shards(site, None))
         check_outside(out, source)
         from infra.launch.execute import foresee
-        from pipeline.choices import check_precision, choose_path
+        from pipeline.planning.execution import check_precision, choose_path
+        from pipeline.planning.trials import Variant, to_train
         from pipeline.results.report import refresh_report
         from pipeline.stages.chains import Chains, check_references, labels_in, prepare
         from pipeline.training.execution import plan_execution
         from pipeline.training.initial import Initial
-        from pipeline.trials import Variant, to_train
 
         # What a late stage would refuse is refused now, not after weeks of training.
         (encode, config), machines = prepare(recipe, source, data), foresee(placement)

@@ -35,8 +35,8 @@ class Export(Command):
     """Check the request without writing."""
 
     def run(self, site: Site) -> None:
+        from pipeline.folders.weights import fetched, identify
         from pipeline.stages.export import export
-        from pipeline.weights import fetched, identify
 
         export(identify(fetched(self.model), self.step, self.ema, self.heads), self.out, self.dry_run)
 
@@ -53,7 +53,7 @@ class Fetch(Recipe, Command):
     """Only list them."""
 
     def run(self, site: Site) -> None:
-        from pipeline.downloads import downloads
+        from pipeline.planning.downloads import downloads
         from pipeline.sweeps.sweep import recipes_in
 
         recipes, failures = recipes_in(self.recipe, site, self.given(Recipe)), []

@@ -8,7 +8,7 @@ from dit.errors import NotFetched
 from dit.weights.hub import offline
 from infra.errors import UserError, explain
 from infra.storage.files import Location, free_bytes, write_bytes
-from pipeline.downloads import downloads
+from pipeline.planning.downloads import downloads
 from pipeline.settings.recipe import Recipe
 from pipeline.sources.splits import PACKS, Chooser
 

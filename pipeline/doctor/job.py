@@ -18,8 +18,8 @@ from infra.launch.jobs import Job, Machines, Plan
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from infra.storage.files import Location, write_json
-from pipeline.choices import DTYPES, choose_precision
 from pipeline.doctor.findings import Finding, attempt, cached_weights, can_read, can_write
+from pipeline.planning.execution import DTYPES, choose_precision
 from pipeline.settings.recipe import Recipe
 
 _REDUCED_VALUES = {"cuda": 2**26, "cpu": 2**20}
@@ -30,7 +30,7 @@ _SEEN = "seen.json"
 class Examine(Job):
     """`out` is a new folder among the runs, which holds a file from the machine that submitted this."""
 
-    stage, is_gang, owns_folder = "doctor", True, False
+    stage, is_distributed, owns_folder = "doctor", True, False
     inputs: tuple[Location, ...]
     scratch: Path | None
     recipes: tuple[list[Recipe], str] | None
@@ -46,13 +46,13 @@ class Examine(Job):
         return Plan({}, self._examine)
 
     def _examine(self, launcher: Launcher) -> list:
-        launcher.gang(self._on_rank)
+        launcher.run_distributed(self._on_rank)
         return json.loads((self.out / _SEEN).read_bytes())
 
     def _on_rank(self, rank: Rank) -> None:
         host = socket.gethostname()
         own = [attempt(f"device {rank.local_index}", lambda: _device(rank)), *self._of_node(rank)]
-        with rank.gang():
+        with rank.process_group():
             collective, everyone = attempt("collective", lambda: _collective(rank)), [[]] * rank.count  # type: ignore[var-annotated]
             dist.all_gather_object(everyone, [each._replace(subject=f"{host}: {each.subject}") for each in own])
             if rank.is_leader:

@@ -12,7 +12,7 @@ from infra.launch.placement import Placement
 from infra.storage.files import remove_tree
 from pipeline.doctor.findings import Finding, attempt, cached_weights, can_read, can_write, training_split
 from pipeline.doctor.job import Examine
-from pipeline.manifests import MANIFEST
+from pipeline.folders.manifests import MANIFEST
 from pipeline.settings.site import Site, site_file
 from pipeline.sweeps.sweep import recipes_in
 

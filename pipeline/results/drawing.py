@@ -11,7 +11,7 @@ from PIL import Image
 
 from infra.storage.files import Location, read_json
 from infra.telemetry.terminal import printable
-from pipeline.manifests import MANIFEST
+from pipeline.folders.manifests import MANIFEST
 from pipeline.results.figures import Figure
 from pipeline.shards import texts
 from pipeline.shards.images import PREVIEW

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from infra.storage.files import Location
 from infra.telemetry.metrics import read_metrics
-from pipeline import costs
+from pipeline.planning import costs
 from pipeline.results.paper import paper_values
 from pipeline.results.runs import Run
 from pipeline.results.scores import StoredScore, sample_folders, scores_of

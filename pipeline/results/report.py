@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jinja2
 
-from infra.background import ahead
+from infra.background import prefetch
 from infra.errors import Fault, UserError
 from infra.storage.files import Location
 from infra.telemetry.terminal import say
@@ -27,7 +27,7 @@ def write_report(folder: Location, file: Location | None = None) -> None:
     file = _free_page([file] if file else [folder / REPORT, folder / f"dit-{REPORT}"])
     statuses = read_statuses(runs, {})
     started = [run for run, status in zip(runs, statuses, strict=True) if status.steps]
-    histories = list(ahead(History.read, started, threads=8, depth=16))
+    histories = list(prefetch(History.read, started, threads=8, depth=16))
     names, table = [run.name for run in started], as_csv(histories)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     page = environment.from_string(_TEMPLATE).render(
@@ -65,5 +65,5 @@ def _free_page(choices: list[Location]) -> Location:
 
 
 def _strips(history: History) -> list[Strip]:
-    found = ahead(strip, history.samples, threads=8, depth=16)
+    found = prefetch(strip, history.samples, threads=8, depth=16)
     return [each for each in found if each and are_of(history.run.folder, each.settings)]

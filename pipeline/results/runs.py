@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from infra.background import ahead
+from infra.background import prefetch
 from infra.errors import UserError
 from infra.storage.files import Location, locate, subfolders_and_files
-from pipeline.costs import Config
-from pipeline.folders import RUN, SAMPLES, SETTINGS, SWEEP, is_our_folder, run_name
-from pipeline.manifests import Stored
+from pipeline.folders.manifests import Stored
+from pipeline.folders.output import RUN, SAMPLES, SETTINGS, SWEEP, is_our_folder, run_name
+from pipeline.planning.costs import Config
 from pipeline.results.scores import samples_homes
 
 _CONFIGS: TypeAdapter[Config] = TypeAdapter(Config)
@@ -92,4 +92,4 @@ def _search(folder: Location, name: str, depth: int) -> list[Run]:
     def search(child: str) -> list[Run]:
         return _search(folder / child, f"{name}/{child}" if name else child, max(0, depth - 1))
 
-    return [run for runs in ahead(search, children, threads=8, depth=16) for run in runs]
+    return [run for runs in prefetch(search, children, threads=8, depth=16) for run in runs]

@@ -5,8 +5,8 @@ from typing import Any
 
 from infra.errors import UserError
 from infra.storage.files import Location, read_json
-from pipeline.folders import RUN, SAMPLES
-from pipeline.manifests import MANIFEST
+from pipeline.folders.manifests import MANIFEST
+from pipeline.folders.output import RUN, SAMPLES
 from pipeline.results.titles import title
 from pipeline.shards.format import ShardManifest
 from pipeline.training import ledger

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from infra.errors import Fault, UserError, explain
 from infra.storage.files import Location, write_json
 from infra.storage.lease import Lease
-from pipeline.manifests import FORMAT_VERSION
+from pipeline.folders.manifests import FORMAT_VERSION
 
 STATE = "state.json"
 

@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from dit.weights.native import checkpoints
-from infra.background import ahead
+from infra.background import prefetch
 from infra.errors import Fault, UserError
 from infra.launch.jobs import folder_tag
 from infra.launch.slurm import queue
 from infra.storage import lease
 from infra.telemetry.metrics import last_metrics
 from infra.telemetry.terminal import duration, table
-from pipeline.manifests import MANIFEST
+from pipeline.folders.manifests import MANIFEST
 from pipeline.results.runs import Run
 from pipeline.results.scores import newest_scores, scores_of
 from pipeline.results.state import read_state
@@ -43,7 +43,7 @@ class Status(NamedTuple):
 
 def read_statuses(runs: Sequence[Run], jobs: Queue) -> list[Status]:
     in_queue = {tasks[0].id for tasks in jobs.values()} | {tag for name in jobs for tag in name.split(".")[1:2]}
-    return list(ahead(partial(_status, in_queue), runs, threads=16, depth=32))
+    return list(prefetch(partial(_status, in_queue), runs, threads=16, depth=32))
 
 
 def slurm_queue() -> Queue:

@@ -13,11 +13,11 @@ from dit.objectives.generate_latents import generate_latents
 from dit.objectives.guidance import Guidance
 from dit.randomness import RowRandom
 from dit.weights.native import Description
-from infra.background import ahead
+from infra.background import prefetch
 from infra.devices import cpu_cores
-from pipeline.costs import sample_bytes
 from pipeline.identity.differences import inputs
 from pipeline.identity.networks import PAPERS_VAES, vae_identity
+from pipeline.planning.costs import sample_bytes
 from pipeline.sampling.decoders import choose_decoder, fetch_decoder, protocols_decoder, warn_if_foreign
 from pipeline.sampling.medium import Export, Maker, Medium
 from pipeline.self_check.inference import Decoder, ImageDenoiser, Probe
@@ -95,7 +95,7 @@ class Images(Medium):
 
 
 def _examples(rows: Tensor, labels: Tensor, decoded: Pending) -> Iterator[Example]:
-    payloads = ahead(images.to_payload, decoded.result().numpy(), threads=min(cpu_cores(), _PNG_THREADS), depth=16)
+    payloads = prefetch(images.to_payload, decoded.result().numpy(), threads=min(cpu_cores(), _PNG_THREADS), depth=16)
     for index, label, payload in zip(rows.tolist(), labels.tolist(), payloads, strict=True):
         yield Example(f"{index:06d}", label, payload)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dit.weights.native import Description
 from infra.storage.files import Location
-from pipeline.manifests import Kind
+from pipeline.folders.manifests import Kind
 from pipeline.self_check.inference import Probe
 from pipeline.settings import protocols
 from pipeline.settings.sampling import SampleSettings

@@ -12,8 +12,8 @@ from dit.models.langdit_config import LangDiTConfig
 from dit.objectives.generate_text import generate_text
 from dit.randomness import RowRandom
 from infra.errors import UserError
-from pipeline.costs import sample_bytes
 from pipeline.identity.differences import inputs
+from pipeline.planning.costs import sample_bytes
 from pipeline.sampling.medium import Export, Maker, Medium
 from pipeline.self_check.inference import Probe, TextDenoiser
 from pipeline.settings.sampling import SampleSettings

@@ -13,14 +13,14 @@ import torch
 from dit.metrics.frechet import Gaussian
 from dit.metrics.inception_score import CHUNK
 from dit.randomness import RowRandom
-from infra.background import ahead
+from infra.background import prefetch
 from infra.devices import cpu_cores
 from infra.errors import UserError
 from infra.storage.files import Location
 from infra.telemetry.terminal import progress
-from pipeline.folders import is_our_folder
+from pipeline.folders.manifests import verify
+from pipeline.folders.output import is_our_folder
 from pipeline.identity.content import fingerprint, remembered
-from pipeline.manifests import verify
 from pipeline.settings.images import EncodeSettings
 from pipeline.settings.splits import Split
 from pipeline.shards.format import ShardManifest
@@ -123,7 +123,7 @@ def _source_images(
     """A source may reorder only within a chunk, so that each of the first chunks is a fair draw."""
     bounds = [*range(0, min(count, _MOST_SAMPLES + 1), CHUNK), count]
     indices = (index for start, stop in pairwise(bounds) for index in source.in_reading_order(order[start:stop]))
-    return ahead(read, indices, threads=min(cpu_cores(), 16), depth=256)
+    return prefetch(read, indices, threads=min(cpu_cores(), 16), depth=256)
 
 
 def _read(source: Source, location: Location, crop: int | None, index: int, size: int | None) -> np.ndarray:

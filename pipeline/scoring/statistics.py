@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from dit.kernels.float32 import exact_float32
 from dit.metrics.frechet import Gaussian, Moments
-from infra.background import ahead
+from infra.background import prefetch
 from infra.devices import cpu_cores
 from infra.errors import Fault
 from infra.storage.files import write_bytes
@@ -83,7 +83,7 @@ class Extractor:
 
     def _outputs(self, label: str, images: ImageSet, count: int) -> Iterator[dict[str, Tensor]]:
         module = self.module
-        prepared = ahead(self.network.prepare, images.images(count), threads=min(cpu_cores(), 8), depth=self.batch)
+        prepared = prefetch(self.network.prepare, images.images(count), threads=min(cpu_cores(), 8), depth=self.batch)
         with progress(label, count) as advance:
             while group := list(islice(prepared, max(self.batch, _ROWS_PER_UPDATE))):
                 outputs = []

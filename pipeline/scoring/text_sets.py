@@ -7,8 +7,8 @@ import numpy as np
 
 from infra.errors import UserError
 from infra.storage.files import Location
+from pipeline.folders.manifests import verify
 from pipeline.identity.content import fingerprint
-from pipeline.manifests import verify
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.texts import read_texts
 from pipeline.text import readers

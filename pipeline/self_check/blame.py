@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from infra.errors import TuningFailed, explain, is_expected, is_of_a_collective
+from infra.errors import FastPathFailed, explain, is_expected, is_of_a_collective
 from infra.launch.rank import Rank
-from pipeline.choices import TunedPath
+from pipeline.planning.execution import TunedPath
 
 _COMPILERS = ("torch._dynamo", "torch._inductor", "triton")
 
@@ -28,15 +28,15 @@ def blaming_the_compiler(work: Callable[..., None], *arguments: Any) -> None:
     try:
         work(*arguments)
     except Exception as error:
-        if isinstance(error, TuningFailed) or type(error).__module__.startswith(_COMPILERS):
+        if isinstance(error, FastPathFailed) or type(error).__module__.startswith(_COMPILERS):
             raise _failure(error, arguments[-1]) from error
         raise
 
 
 def _is_beside_the_point(error: Exception) -> bool:
     """The network failed, or the request is wrong. An OSError counts, as the compiler writes files."""
-    return is_of_a_collective(error) or (is_expected(error) and not isinstance(error, TuningFailed | OSError))
+    return is_of_a_collective(error) or (is_expected(error) and not isinstance(error, FastPathFailed | OSError))
 
 
-def _failure(error: Exception, rank: Rank) -> TuningFailed:
-    return TuningFailed(f"on rank {rank.index}, {explain(error)}")
+def _failure(error: Exception, rank: Rank) -> FastPathFailed:
+    return FastPathFailed(f"on rank {rank.index}, {explain(error)}")

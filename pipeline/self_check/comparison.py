@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from infra.devices import synchronize
-from infra.errors import Fault, TuningFailed
+from infra.errors import FastPathFailed, Fault
 
 _TIMES_THE_ROUNDING = 3
 _SHARE_OF_THE_NORM = 0.01
@@ -47,7 +47,7 @@ class Reference:
         if wrong := [name for name, error in errors.items() if not error <= self._allowed[name]]:  # NaN is wrong too
             name = max(wrong, key=lambda name: errors[name] / self._allowed[name])
             error, allowed = (x[name] / max(self._norms[name], 1e-30) for x in (errors, self._allowed))
-            raise TuningFailed(
+            raise FastPathFailed(
                 f"{what.format(name)} is {error:.1%} from plain PyTorch's, where {allowed:.1%} is allowed"
             )
 

@@ -14,18 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from infra.compiled import allow_many_shapes
-from infra.errors import Fault, RankLost, TuningFailed
+from infra.errors import FastPathFailed, Fault, RankLost
 from infra.launch import stop
 from infra.launch.jobs import Machines
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
-from pipeline.choices import TunedPath
-from pipeline.folders import stored_settings
+from pipeline.folders.output import stored_settings
+from pipeline.planning.execution import TunedPath
 from pipeline.self_check.blame import blaming_the_compiler
 from pipeline.self_check.verdict import Verdict, verdict_file
-from pipeline.settings.tuned import Tuned
+from pipeline.settings.execution import ExecutionSettings
 from pipeline.shards.pieces import Guard, Pieces
 
 _LEAST_GAIN = 1.01
@@ -44,12 +44,12 @@ class Trial(ABC):
 
     @abstractmethod
     def seconds(self, paths: Sequence[TunedPath], rank: Rank) -> list[float]:
-        """Each path's time. Each runs under `trying`, and raises TuningFailed if it differs from plain PyTorch."""
+        """Each path's time. Each runs under `trying`, and raises FastPathFailed if it differs from plain PyTorch."""
 
 
 @dataclass(frozen=True)
 class SelfCheck:
-    settings: Tuned
+    settings: ExecutionSettings
     wanted: TunedPath
     machines: Machines
     trial: Trial
@@ -60,7 +60,7 @@ class SelfCheck:
         while True:
             try:
                 return work(launcher, verdict)
-            except TuningFailed as failure:
+            except FastPathFailed as failure:
                 lower = self._step_down(verdict, failure)
             launcher = launcher.isolated()
             verdict = self._settle(launcher, lower)
@@ -112,7 +112,7 @@ class SelfCheck:
             try:
                 verdict = verdict.model_copy(update={"path": self._try(launcher.isolated(), verdict.path)})
                 break
-            except TuningFailed as failure:
+            except FastPathFailed as failure:
                 verdict = self._step_down(verdict, failure)
         say(f"Passed, after {time.monotonic() - start:.0f} s. Computing with {verdict.path}.")
         if verdict.is_lasting:
@@ -139,9 +139,9 @@ class SelfCheck:
             stop.check()
             return start()
         except RankLost as lost:
-            raise TuningFailed(f"a rank died twice. {lost}") from lost
+            raise FastPathFailed(f"a rank died twice. {lost}") from lost
 
-    def _step_down(self, verdict: Verdict, failure: TuningFailed) -> Verdict:
+    def _step_down(self, verdict: Verdict, failure: FastPathFailed) -> Verdict:
         stop.check()
         first_line = str(failure).strip().splitlines()[0][:300].rstrip(".")
         if not any(verdict.path):

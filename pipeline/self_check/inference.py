@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dit.kernels.tuning import Tuning
+from dit.execution import Tuning
 from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT, DiTConfig
 from dit.models.langdit_config import LangDiTConfig
 from dit.models.vae import VAE, Pending
 from dit.randomness import RowRandom
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
-from pipeline.choices import DTYPES, TunedPath
+from pipeline.folders.weights import prepare_for_sampling
+from pipeline.planning.execution import DTYPES, TunedPath
 from pipeline.self_check.blame import trying
 from pipeline.self_check.comparison import Reference, fastest
 from pipeline.self_check.guard import Trial
 from pipeline.self_check.models import trial_config, trial_model
-from pipeline.settings.tuned import Precision
-from pipeline.weights import prepare_for_sampling
+from pipeline.settings.execution import Precision
 
 Network = Callable[..., dict[str, Pending]]
 
@@ -57,7 +57,7 @@ class InferenceTrial(Trial):
         return self.probes, self.precision
 
     def start(self, launcher: Launcher, on_rank: Callable[[Rank], list[float]]) -> list[list[float]]:
-        return launcher.apart(on_rank, self.pieces)
+        return launcher.run_independent(on_rank, self.pieces)
 
     @torch.no_grad()
     def seconds(self, paths: Sequence[TunedPath], rank: Rank) -> list[float]:

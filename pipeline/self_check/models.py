@@ -5,7 +5,7 @@ import torch
 from dit.models.dit import DiT
 from dit.models.families import build
 from dit.models.langdit import LangDiT
-from pipeline.costs import Config
+from pipeline.planning.costs import Config
 
 _MOST_BLOCKS = 8
 

@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dit.kernels.tuning import Tuning
+from dit.execution import Tuning
 from dit.models.base import Transformer
 from infra.engine.memory import fitting_micro_batch
-from infra.engine.optimizer import AdamW, Apart
+from infra.engine.optimizer import AdamW, ParameterGroup
 from infra.engine.zero import Engine, Execution
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
-from pipeline.choices import TunedPath
+from pipeline.planning.execution import TunedPath
 from pipeline.self_check.blame import trying
 from pipeline.self_check.comparison import Reference, fastest
 from pipeline.self_check.guard import Trial
@@ -41,7 +41,7 @@ class TrainingTrial(Trial):
         return self.subject.config, self.execution, settings.precision, settings.routing_share, settings.routing_blocks
 
     def start(self, launcher: Launcher, on_rank: Callable[[Rank], list[float]]) -> list[list[float]]:
-        return launcher.gang(on_rank)
+        return launcher.run_distributed(on_rank)
 
     def seconds(self, paths: Sequence[TunedPath], rank: Rank) -> list[float]:
         subject, settings = replace(self.subject, config=trial_config(self.subject.config)), self.settings
@@ -49,7 +49,7 @@ class TrainingTrial(Trial):
             settings = settings.model_copy(update={"routing_blocks": None})
         course, model = subject.open(settings, rank), trial_model(subject.config)
         steps = [batch.split(self.execution.micro_batch)[:_MOST_MICRO_BATCHES] for batch in course.batches(_STEPS)]
-        with rank.gang():
+        with rank.process_group():
             references = [self._reference(model, course, step, rank) for step in steps]
             seconds = []
             for path in paths:
@@ -79,7 +79,7 @@ class TrainingTrial(Trial):
     ) -> float:
         execution = replace(path.applied_to(self.execution), accumulation=len(steps[0]))
         # With both betas at zero, Adam's first moment is the gradient.
-        adamw = AdamW(betas=(0.0, 0.0), ema_decay=_EMA_DECAY, apart=dict.fromkeys(course.apart, Apart()))
+        adamw = AdamW(betas=(0.0, 0.0), ema_decay=_EMA_DECAY, apart=dict.fromkeys(course.apart, ParameterGroup()))
         model.tune(path.tuning(self.settings.precision))
         engine = Engine(model, course.loss, course.blank(execution.micro_batch), adamw, execution, rank)
         for name, rate, step, reference in zip(("first", "second"), (0.0, _RATE), steps, references, strict=True):

@@ -9,9 +9,9 @@ import torch
 from pydantic import BaseModel
 
 from infra.compiled import store
-from pipeline.choices import TunedPath
 from pipeline.identity.code import current_code
 from pipeline.identity.content import fingerprint
+from pipeline.planning.execution import TunedPath
 from pipeline.settings.site import compiled_folder
 
 

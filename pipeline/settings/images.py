@@ -8,8 +8,8 @@ from dit.models.config import PIXELS_PER_LATENT
 from dit.weights.native import DEFAULT_VAE
 from infra.storage.files import Location
 from pipeline.settings.base import AnyPath, LocalPath, Settings
+from pipeline.settings.execution import ExecutionSettings
 from pipeline.settings.splits import Split
-from pipeline.settings.tuned import Tuned
 
 ImageSize = Annotated[int, Field(gt=0, le=2048, multiple_of=PIXELS_PER_LATENT)]
 
@@ -21,7 +21,7 @@ class Labelling(NamedTuple):
     unlabelled: bool = False
 
 
-class EncodeSettings(Tuned):
+class EncodeSettings(ExecutionSettings):
     size: ImageSize = 256
     """Side of the square crop, in pixels."""
     split: Split | None = None

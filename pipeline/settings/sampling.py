@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from dit.models.config import SAMPLERS, DiTConfig, Sampler
 from infra.errors import UserError
-from pipeline.settings.tuned import Precision, Tuned
+from pipeline.settings.execution import ExecutionSettings, Precision
 
 _DDPM_STEPS = 1000
 ProtocolName = Literal[
@@ -14,7 +14,7 @@ ProtocolName = Literal[
 ]
 
 
-class SampleSettings(Tuned):
+class SampleSettings(ExecutionSettings):
     protocol: ProtocolName | None = None
     """The settings of one of the paper's experiments. Flags override them."""
     count: PositiveInt = 100

@@ -16,7 +16,7 @@ from dit.models.config import (
 from dit.models.langdit_config import LangDiTConfig
 from infra.errors import UserError
 from pipeline.settings.base import AnyPath, Settings, validate
-from pipeline.settings.tuned import Precision, Tuned
+from pipeline.settings.execution import ExecutionSettings, Precision
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -70,7 +70,7 @@ class ModelSettings(Settings):
         )
 
 
-class TrainSettings(Tuned):
+class TrainSettings(ExecutionSettings):
     steps: PositiveInt = 400_000
     """Train up to this step. A higher value extends a finished run."""
     global_batch: PositiveInt = 256

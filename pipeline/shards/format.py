@@ -8,9 +8,9 @@ import numpy as np
 
 from infra.errors import UserError
 from infra.storage.files import Location
-from pipeline.folders import SETTINGS
+from pipeline.folders.manifests import MANIFEST, FileRecord, Kind, Manifest, Stored, verify, verify_rewritten
+from pipeline.folders.output import SETTINGS
 from pipeline.identity.content import fingerprint
-from pipeline.manifests import MANIFEST, FileRecord, Kind, Manifest, Stored, verify, verify_rewritten
 
 INDEX_ROW = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4"), ("label", "<i4")])
 """An example's main member (its moments or its PNG): where it lies in the tar, and its checksum."""

@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from infra.background import ahead
+from infra.background import prefetch
 from infra.errors import UserError
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from infra.storage.files import Location, atomic, read_json, remove_tree, statuses_in, write_json
 from infra.storage.lease import HEARTBEAT_SECONDS, InUse, Lease
 from infra.telemetry.terminal import progress
-from pipeline.folders import RECEIPTS, Output, Share
+from pipeline.folders.manifests import MANIFEST, FileRecord, verify_rewritten
+from pipeline.folders.output import RECEIPTS, Output, Share
 from pipeline.identity.content import remembered
-from pipeline.manifests import MANIFEST, FileRecord, verify_rewritten
 from pipeline.shards.format import INDEX_ROW, PAYLOADS, VALIDATION, Example, ShardManifest, index_name, shard_name
 
 Guard = Lease | Share
@@ -58,7 +58,7 @@ class Pieces:
     def records(self) -> dict[str, FileRecord]:
         """By name, the finished files that are still there at their full size."""
         # Receipts first: whoever commits writes the manifest before it removes them.
-        receipts = list(ahead(partial(read_json, default=[]), _receipts(self.folder), threads=8, depth=16))
+        receipts = list(prefetch(partial(read_json, default=[]), _receipts(self.folder), threads=8, depth=16))
         records = []
         if (self.folder / MANIFEST).is_file():
             manifest = self.manifest()
@@ -111,7 +111,7 @@ class Pieces:
 
         def start(pieces: list[int], guard: Guard) -> None:
             if pieces:
-                launcher.apart(partial(work, pieces, guard), len(pieces))
+                launcher.run_independent(partial(work, pieces, guard), len(pieces))
 
         if not launcher.part:
             with self.output.claim() as lease:

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from infra.background import ahead
+from infra.background import prefetch
 from infra.errors import UserError
 from infra.storage.files import Location
 from infra.storage.ranges import RangeReader
 from infra.storage.staging import Original, Staging
 from infra.telemetry import gauges
-from pipeline.manifests import FileRecord
+from pipeline.folders.manifests import FileRecord
 from pipeline.shards.format import INDEX_ROW, ShardManifest, index_name
 
 _REQUESTS_AT_ONCE = 32
@@ -30,7 +30,7 @@ class ShardReader:
         self._folder, self._remedy = folder, manifest.remedy
         records = {file.name: file for file in manifest.files}
         index_records = [records[index_name(shard.name)] for shard in shards]
-        indexes = list(ahead(self._read_index, index_records, threads=8, depth=16))
+        indexes = list(prefetch(self._read_index, index_records, threads=8, depth=16))
         self._shards = [Original(folder / shard.name, shard.size, shard.sha256) for shard in shards]
         self._ends = np.cumsum([len(index) for index in indexes])
         self._index = np.concatenate([np.empty(0, INDEX_ROW), *indexes])

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from infra.background import ahead
+from infra.background import prefetch
 from infra.errors import Fault, UserError
 from infra.storage.files import Location, atomic
 from infra.storage.ranges import RangeReader
@@ -78,7 +78,7 @@ def _whole(number: int, name: str, file: Location) -> _Part:
 def _read(parts: list[_Part]) -> list[Contents]:
     found, inner = [], []
     with progress("Listing archives", len(parts), show=len(parts) > 100) as advance:
-        for contents, tars in ahead(_list, parts, threads=_READERS, depth=2 * _READERS):
+        for contents, tars in prefetch(_list, parts, threads=_READERS, depth=2 * _READERS):
             found.append(contents)
             inner += tars
             advance(1)

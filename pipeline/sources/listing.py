@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from infra.background import ahead
+from infra.background import prefetch
 from infra.errors import UserError
 from infra.storage.files import Location, version_of
 from infra.storage.s3 import S3Path
-from pipeline.folders import SETTINGS, is_our_folder
+from pipeline.folders.output import SETTINGS, is_our_folder
 from pipeline.sources.pixels import Unreadable, open_image
 from pipeline.sources.source import NO_LABEL, Entry
 
@@ -73,7 +73,7 @@ def _on_disk(root: Path) -> Iterator[Entry]:
         statuses = ((name, file.stat(follow_symlinks=file.is_file())) for name, file in files)
         return [Entry(name, NO_LABEL, status.st_size, version_of(status)) for name, status in statuses]
 
-    for entries in ahead(entries_in, _children(str(root)), threads=8, depth=32):
+    for entries in prefetch(entries_in, _children(str(root)), threads=8, depth=32):
         yield from entries  # a broken link among them is reported when it is opened
 
 

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from infra.background import ahead
+from infra.background import prefetch
 from infra.errors import UserError
 from infra.storage.files import Location, subfolders_and_files
 from infra.telemetry.terminal import say
-from pipeline.folders import is_our_folder
+from pipeline.folders.output import is_our_folder
 from pipeline.identity.content import fingerprint, remembered
 from pipeline.results.paper import IMAGENET_IMAGES
 from pipeline.settings.images import Labelling
@@ -113,7 +113,7 @@ def _fields_in(root: Location, images: list[Entry], others: list[Entry], chooser
     by_name = dict(zip(other_names, others, strict=True))
     if sides := files_beside(names, by_name):
         stamp = fingerprint("beside", len(names), [(index, *by_name[name]) for index, name in sides.items()])
-        contents = ahead(lambda name: (root.parent / name).read_bytes(), sides.values(), threads=16, depth=64)
+        contents = prefetch(lambda name: (root.parent / name).read_bytes(), sides.values(), threads=16, depth=64)
         rows = remembered(stamp, partial(rows_beside, len(names), sides, contents))
     return Fields.of_rows(str(root), rows, lie_beside=True)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from infra.background import ahead
+from infra.background import prefetch
 from infra.errors import UserError
 from infra.storage.files import Location, version_of
 from pipeline.sources.fields import LABELS, Fields
@@ -23,7 +23,7 @@ class RowSource(PackedSource):
 
     @classmethod
     def of(cls, location: str, files: list[Location]) -> tuple[Self, Fields]:
-        listed = list(ahead(lambda each: _list(*each), enumerate(files), threads=8, depth=16))
+        listed = list(prefetch(lambda each: _list(*each), enumerate(files), threads=8, depth=16))
         if any(each.class_names != listed[0].class_names for each in listed):
             raise UserError(f"The files of {location} name different classes. Give those of one data set.")
         entries = [entry for each in listed for entry in each.entries]
@@ -74,7 +74,7 @@ def _column(files: list[Location], name: str) -> Iterator[Any]:
         with open_table(file) as table:
             return list(table.values(name)) if name in table.schema.names else [None] * sum(n for n, _ in table.groups)
 
-    return (value for values in ahead(read, files, threads=8, depth=16) for value in values)
+    return (value for values in prefetch(read, files, threads=8, depth=16) for value in values)
 
 
 def _is_bulky(kind: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from infra.background import ahead
+from infra.background import prefetch
 from infra.storage.files import Location
 from infra.telemetry.terminal import progress
 from pipeline.identity.content import fingerprint
@@ -90,7 +90,7 @@ class Source(ABC):
                 return digest(self.read(index))
             return digest(b"")
 
-        return content_of(ahead(digest_of, indices, threads=16, depth=64))
+        return content_of(prefetch(digest_of, indices, threads=16, depth=64))
 
     def unreadable(self, indices: Sequence[int], *, show: bool = True) -> str:
         """Names the files whose header does not open. One that is only cut short shows when it is decoded."""
@@ -106,7 +106,7 @@ class Source(ABC):
 
         problems = []
         with progress("Checking images", len(indices), show=show and len(indices) > 10_000) as advance:
-            for found in ahead(problem, indices, threads=8, depth=64):
+            for found in prefetch(problem, indices, threads=8, depth=64):
                 problems += [found] if found else []
                 advance(1)
         return "; ".join(problems[:10]) + (f"; and {len(problems) - 10:,} more" if len(problems) > 10 else "")

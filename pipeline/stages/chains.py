@@ -9,10 +9,11 @@ from dit.weights.native import Latents, checkpoint_folder
 from infra.errors import UserError
 from infra.launch.jobs import Job, every
 from infra.storage.files import Location, locate
-from pipeline.costs import Config
-from pipeline.folders import check_outside
+from pipeline.folders.manifests import MANIFEST
+from pipeline.folders.output import check_outside
 from pipeline.identity.networks import find_tokenizer, find_vae
-from pipeline.manifests import MANIFEST
+from pipeline.planning.costs import Config
+from pipeline.planning.trials import Evaluation, Trial
 from pipeline.sampling.decoders import choose_decoder, fetch_decoder
 from pipeline.sampling.text import fetch_tokenizer
 from pipeline.scoring.networks import Network
@@ -27,7 +28,6 @@ from pipeline.stages.genppl import GenPPL
 from pipeline.stages.sample import Sample
 from pipeline.stages.tokenize import Tokenize
 from pipeline.stages.train import Train
-from pipeline.trials import Evaluation, Trial
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dit.models.vae import VAE, Pending, images_at_once, vae_folder
-from infra.background import Behind, ahead, one_behind
+from infra.background import BackgroundWorker, one_behind, prefetch
 from infra.compiled import CompiledCode
 from infra.errors import UserError
 from infra.launch.jobs import Job, Machines, Plan
@@ -18,13 +18,13 @@ from infra.launch.rank import Rank
 from infra.storage.files import Location
 from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
-from pipeline.choices import TunedPath, choose_path
-from pipeline.costs import latent_bytes
-from pipeline.folders import HOW_COMPUTED, Output, check_outside, stored_settings
+from pipeline.folders.output import HOW_COMPUTED, Output, check_outside, stored_settings
 from pipeline.identity import format_1
 from pipeline.identity.content import fingerprint, remember
 from pipeline.identity.differences import inputs
 from pipeline.identity.networks import absolute_name, known_vae
+from pipeline.planning.costs import latent_bytes
+from pipeline.planning.execution import TunedPath, choose_path
 from pipeline.self_check.guard import SelfCheck
 from pipeline.self_check.inference import Encoder, InferenceTrial
 from pipeline.settings.images import EncodeSettings
@@ -168,11 +168,11 @@ class _Encoder:
         scale = self.pieces.output.settings["scale"]
         vae = VAE(settings.vae, scale, rank.device, mixed=self.mixed, tuning=tuning, batch=settings.batch)
         threads = _S3_REQUESTS_AT_ONCE if self.source.is_remote else min(rank.cores, 16)
-        decoded = ahead(self._decode, indices, threads=threads, depth=4 * batch + 16)
+        decoded = prefetch(self._decode, indices, threads=threads, depth=4 * batch + 16)
 
         work = (settings.size, batch, self.mixed, tuning)
         compiled = CompiledCode(compiled_folder(), work, rank, enabled=tuning.compile)
-        with Behind() as writer, rank.progress("Images", len(indices)) as advance:
+        with BackgroundWorker() as writer, rank.progress("Images", len(indices)) as advance:
             for piece in mine:
                 own, examples, skipped = self.pieces.indices(piece), [], []
                 groups = (own[start : start + batch] for start in range(0, len(own), batch))

@@ -16,14 +16,14 @@ from dit.weights.native import DIFFUSERS_WEIGHTS, Description
 from infra.errors import UserError
 from infra.storage.files import Location, atomic
 from infra.telemetry.terminal import say
-from pipeline.folders import Output
+from pipeline.folders.manifests import MANIFEST, FileRecord, Manifest
+from pipeline.folders.output import Output
+from pipeline.folders.weights import Weights
 from pipeline.identity.content import file_sha256, fingerprint
 from pipeline.identity.differences import inputs
 from pipeline.identity.networks import vae_identity
-from pipeline.manifests import MANIFEST, FileRecord, Manifest
 from pipeline.sampling.decoders import fetch_decoder, own_vae
 from pipeline.sources import imagenet
-from pipeline.weights import Weights
 
 _CODE = Path(diffusers_form.__file__).with_name("exact_dit.py")
 _SCHEDULE = {"num_train_timesteps": 1000, "beta_start": 1e-4, "beta_end": 0.02, "beta_schedule": "linear"}

@@ -60,7 +60,7 @@ class Score(Scoring):
         def compute(launcher: Launcher) -> dict[str, Any]:
             samples.check(samples.count)
             compare = partial(_compare, self.settings, samples, reference, count, identities[1])
-            return network.name_scores(launcher.apart(compare, 1)[0]) | {
+            return network.name_scores(launcher.run_independent(compare, 1)[0]) | {
                 "features": {"name": network.name, "sha256": network.sha256},
                 "samples": _describe(samples, samples.count, identities[0], stored.samples)
                 | {"settings": samples.settings},

@@ -52,7 +52,7 @@ class GenPPL(Scoring):
                 "count": len(samples.texts),
                 "fingerprint": samples.identity,
             }
-            return launcher.apart(partial(_measure, samples, settings, length), 1)[0] | {
+            return launcher.run_independent(partial(_measure, samples, settings, length), 1)[0] | {
                 "scorer": {
                     "name": settings.scorer,
                     "sha256": identity,

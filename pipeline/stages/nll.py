@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dit.kernels.tuning import Tuning
+from dit.execution import Tuning
 from dit.models.langdit_config import LangDiTConfig
 from dit.objectives.langflow import likelihood as langflow
 from dit.objectives.plaid import loss as plaid
@@ -19,12 +19,12 @@ from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from infra.storage.files import Location
 from infra.telemetry import gauges
+from pipeline.folders.weights import Weights, identify, prepare_for_sampling
 from pipeline.identity.content import fingerprint
 from pipeline.settings.text import NllSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.tokens import Sequences
 from pipeline.stages.scoring import Question, Scoring
-from pipeline.weights import Weights, identify, prepare_for_sampling
 
 _DEFAULT_STEPS = {"langflow": 128, "plaid": 32}
 _TOKENS_AT_ONCE = {"cuda": 4096, "cpu": 1024}
@@ -87,7 +87,9 @@ class Likelihood(Scoring):
 
         def compute(launcher: Launcher) -> dict[str, Any]:
             tokens = sequences.at(sequences.spread(protocol["count"]))
-            shares = launcher.apart(partial(_measure, weights, tokens, protocol, self.settings.batch), len(tokens))
+            shares = launcher.run_independent(
+                partial(_measure, weights, tokens, protocol, self.settings.batch), len(tokens)
+            )
             nats = np.concatenate(shares) / protocol["length"]
             if not np.isfinite(nats).all():
                 raise UserError(f"The bound of {weights.file} is not finite. Check the weights.")

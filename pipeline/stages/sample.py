@@ -9,7 +9,7 @@ import torch
 
 from dit.models.langdit_config import LangDiTConfig
 from dit.weights import native
-from infra.background import Behind
+from infra.background import BackgroundWorker
 from infra.compiled import CompiledCode
 from infra.errors import UserError
 from infra.launch.jobs import Job, Machines, Plan
@@ -18,24 +18,24 @@ from infra.launch.rank import Rank
 from infra.storage.files import Location, atomic
 from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
-from pipeline.choices import DTYPES, TunedPath, check_precision, choose_path, choose_precision
-from pipeline.costs import evaluation_gflops
-from pipeline.folders import HOW_COMPUTED, Output, stored_settings
+from pipeline.folders.manifests import MANIFEST, FileRecord, verify
+from pipeline.folders.output import HOW_COMPUTED, Output, stored_settings
+from pipeline.folders.weights import Weights, identify, prepare_for_sampling
 from pipeline.identity.content import file_sha256
-from pipeline.manifests import MANIFEST, FileRecord, verify
+from pipeline.planning.costs import evaluation_gflops
+from pipeline.planning.execution import DTYPES, TunedPath, check_precision, choose_path, choose_precision
 from pipeline.results.titles import describe_sampling
 from pipeline.sampling.images import Images
 from pipeline.sampling.medium import Medium
 from pipeline.sampling.text import Text
 from pipeline.self_check.guard import SelfCheck
 from pipeline.self_check.inference import InferenceTrial
+from pipeline.settings.execution import Precision
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.site import compiled_folder
-from pipeline.settings.tuned import Precision
 from pipeline.shards.format import Example
 from pipeline.shards.images import NPZ
 from pipeline.shards.pieces import Guard, Pieces, count_receipts
-from pipeline.weights import Weights, identify, prepare_for_sampling
 
 _MAY_CHANGE = ("weights.location", "protocol", "npz", *HOW_COMPUTED)
 
@@ -166,7 +166,7 @@ def _sample(
     make = medium.maker(model, settings, device)
     work = (model.config, tuning, settings.precision, batch, settings.guidance == 1)
     compiled = CompiledCode(compiled_folder(), work, rank, enabled=tuning.compile)
-    with Behind() as writer, rank.progress("Samples", pieces.size_of(mine)) as advance:
+    with BackgroundWorker() as writer, rank.progress("Samples", pieces.size_of(mine)) as advance:
         for piece in mine:
             made: list[Iterable[Example]] = []
             for rows in torch.tensor(pieces.indices(piece)).split(batch):

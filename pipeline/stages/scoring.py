@@ -11,11 +11,11 @@ from infra.launch.jobs import Job
 from infra.launch.launcher import Launcher
 from infra.storage.files import Location, write_json
 from infra.telemetry.terminal import say
-from pipeline.folders import is_our_folder
+from pipeline.folders.manifests import FORMAT_VERSION
+from pipeline.folders.output import is_our_folder
 from pipeline.identity.code import Code, changes_since, current_code
 from pipeline.identity.content import begin_command, fingerprint
 from pipeline.identity.differences import differences
-from pipeline.manifests import FORMAT_VERSION
 from pipeline.results.report import refresh_report
 from pipeline.results.scores import SCORES, read_score
 

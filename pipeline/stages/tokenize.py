@@ -9,14 +9,14 @@ from functools import partial
 from itertools import islice
 from typing import Any, Self
 
-from infra.background import ahead
+from infra.background import prefetch
 from infra.launch.jobs import Job, Machines, Plan
 from infra.launch.rank import Rank
 from infra.storage.files import Location
 from infra.storage.lease import Lease
 from infra.telemetry import gauges
 from infra.telemetry.terminal import say
-from pipeline.folders import Output, check_outside, stored_settings
+from pipeline.folders.output import Output, check_outside, stored_settings
 from pipeline.identity import format_1
 from pipeline.identity.content import fingerprint, remembered
 from pipeline.identity.differences import inputs
@@ -134,7 +134,9 @@ class Tokenize(Job):
 
     def _examples(self, piece: int, documents: Iterator[str], tokenizer: Tokenizer) -> Iterator[Example]:
         # The tokenizer lets go of the GIL, so reading and writing go on beside it.
-        for number, (run, starts) in enumerate(ahead(tokenizer.encode_documents, _runs(documents), threads=2, depth=2)):
+        for number, (run, starts) in enumerate(
+            prefetch(tokenizer.encode_documents, _runs(documents), threads=2, depth=2)
+        ):
             gauges.note_activity()
             yield tokens.to_example(f"{piece:05d}-{number:06d}", run, starts)
 

@@ -14,10 +14,11 @@ from infra.launch.launcher import Launcher
 from infra.storage.files import Location
 from infra.telemetry.metrics import METRICS
 from infra.telemetry.terminal import say
-from pipeline.choices import TunedPath
-from pipeline.costs import Config, checkpoint_bytes, snapshot_bytes
-from pipeline.folders import Output, run_output, stored_settings
-from pipeline.manifests import MANIFEST, FileRecord, Manifest, verify
+from pipeline.folders.manifests import MANIFEST, FileRecord, Manifest, verify
+from pipeline.folders.output import Output, run_output, stored_settings
+from pipeline.folders.weights import find_weights, identify
+from pipeline.planning.costs import Config, checkpoint_bytes, snapshot_bytes
+from pipeline.planning.execution import TunedPath
 from pipeline.results.state import attempt
 from pipeline.self_check.blame import blaming_the_compiler
 from pipeline.self_check.guard import SelfCheck
@@ -33,13 +34,12 @@ from pipeline.training.initial import Initial, is_replaced
 from pipeline.training.loop import Trainer
 from pipeline.training.subject import Subject
 from pipeline.training.text import Text
-from pipeline.weights import find_weights, identify
 
 
 @dataclass(frozen=True, kw_only=True)
 class Train(Job):
     stage = "train"
-    is_gang = True
+    is_distributed = True
 
     data: Location
     recipe: Recipe
@@ -166,7 +166,7 @@ class Train(Job):
             recorded=output.stored(),
             first_step=step,
         )
-        launcher.gang(partial(blaming_the_compiler, trainer.train))
+        launcher.run_distributed(partial(blaming_the_compiler, trainer.train))
         return output
 
     def _scratch(self) -> Path | None:

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from dit.weights.native import checkpoints
 from infra.telemetry.terminal import table
-from pipeline import costs
-from pipeline.folders import Output, run_output, stored_settings
-from pipeline.manifests import MANIFEST
+from pipeline.folders.manifests import MANIFEST
+from pipeline.folders.output import Output, run_output, stored_settings
+from pipeline.planning import costs
+from pipeline.planning.trials import Evaluation
 from pipeline.results.paper import IMAGENET_IMAGES
 from pipeline.results.scores import scores_in
 from pipeline.settings.idle import idle_in_a_run
 from pipeline.sweeps.sweep import Member, Sweep
-from pipeline.trials import Evaluation
 
 _FLOPS_PER_GFLOP = 2e9  # the paper counts a multiply-add as one
 _SAMPLING = {"count", "steps", "guidance", "guidance_interval", "temperature", "seed", "labels", "shard_size"}

@@ -10,13 +10,14 @@ from pydantic_core import to_jsonable_python
 
 from dit.models.config import DiTConfig
 from dit.weights.native import GPT2_VOCABULARY, checkpoints
-from infra.background import ahead
+from infra.background import prefetch
 from infra.errors import UserError
 from infra.storage.files import Location, locate, read_json
-from pipeline import costs
-from pipeline.folders import RUN, SAMPLES
+from pipeline.folders.manifests import MANIFEST
+from pipeline.folders.output import RUN, SAMPLES
 from pipeline.identity.differences import flatten
-from pipeline.manifests import MANIFEST
+from pipeline.planning import costs
+from pipeline.planning.trials import Trial, Variant, evaluations, to_train
 from pipeline.results.runs import Run, find_runs
 from pipeline.settings.base import read_settings
 from pipeline.settings.recipe import PACKAGED, Recipe, combine, recipe_layers, refuse_idle, resolve
@@ -24,7 +25,6 @@ from pipeline.settings.site import Site
 from pipeline.shards.format import ShardManifest
 from pipeline.sweeps.file import Change, SweepFile, changes, folder_name
 from pipeline.text.tokenizer import check_tokenizer
-from pipeline.trials import Trial, Variant, evaluations, to_train
 
 _IMAGENET_CLASSES = 1000
 _TRIAL_SECTIONS, _EVALUATION_SECTIONS = ("model", "langdit", "train"), ("sample", "fid", "genppl")
@@ -88,7 +88,7 @@ class Sweep:
         shards = ShardManifest.read(data, "tokens" if recipe.is_text else "latents") if exists else None
         if shards and recipe.is_text:
             check_tokenizer(recipe.tokenize.tokenizer, data, shards.settings)
-        members = list(ahead(trained, to_run, threads=8, depth=16))
+        members = list(prefetch(trained, to_run, threads=8, depth=16))
         for entry in file.runs:
             for run in find_runs(_among_runs(entry, site)):
                 name = f"{entry.name}/{run.name}" if len(file.runs) > 1 and run.name != entry.name else run.name

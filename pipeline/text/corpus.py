@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Self
 
-from infra.background import ahead
+from infra.background import prefetch
 from infra.errors import UserError
 from infra.storage.files import Location, version_of
 from infra.telemetry.terminal import say
@@ -63,7 +63,7 @@ class Corpus:
                 part = part._replace(format="whole")
             split = None if as_format_1 or settings.split == "all" else settings.split or split_of(name) or "train"
             wholes.append(part._replace(version=entries[name].version, split=split))
-        parts = [part for cut in ahead(partial(_cut, settings), wholes, threads=8, depth=16) for part in cut]
+        parts = [part for cut in prefetch(partial(_cut, settings), wholes, threads=8, depth=16) for part in cut]
         named = str(location if location == EMBEDDED_PROSE else location.resolve())
         return cls(
             named, fingerprint([(name, part.size) for name, part in files.items()]), parts, settings.column, idle

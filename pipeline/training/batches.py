@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dit.randomness import RowRandom
-from infra.background import ahead
+from infra.background import prefetch
 from infra.launch.rank import Rank
 from pipeline.shards.latents import MOMENTS, VIEWS, read_moments
 from pipeline.shards.reader import ShardReader
@@ -74,12 +74,14 @@ def latent_batches(
         ]
 
     positions = (order.positions(step, rank) for step in steps)
-    return map(LatentBatch._make, on_device_ahead(read, ((at, order.examples_at(at)) for at in positions), rank.device))
+    return map(
+        LatentBatch._make, prefetch_to_device(read, ((at, order.examples_at(at)) for at in positions), rank.device)
+    )
 
 
-def on_device_ahead[Wanted](
+def prefetch_to_device[Wanted](
     read: Callable[[Wanted], Sequence[Tensor]], wanted: Iterable[Wanted], device: torch.device
 ) -> Iterator[list[Tensor]]:
     """Read some steps ahead of need. The threads make no CUDA call, which would break a graph's capture."""
-    for tensors in ahead(read, wanted, threads=4, depth=8):
+    for tensors in prefetch(read, wanted, threads=4, depth=8):
         yield [x if device.type == "cpu" else x.pin_memory().to(device, non_blocking=True) for x in tensors]

@@ -16,15 +16,15 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from dit.weights.native import METADATA_KEY, Description, checkpoint_folder, checkpoints
-from infra.background import ahead
+from infra.background import prefetch
 from infra.engine.zero import PARTS, State
 from infra.errors import Fault, UserError
 from infra.launch.jobs import folder_tag
 from infra.launch.rank import Rank
 from infra.storage.files import Location, atomic, remove_tree, write_bytes
 from infra.storage.lease import Lease
-from pipeline.folders import Output
-from pipeline.manifests import MANIFEST, FileRecord, Manifest, Stored, verify, verify_rewritten
+from pipeline.folders.manifests import MANIFEST, FileRecord, Manifest, Stored, verify, verify_rewritten
+from pipeline.folders.output import Output
 from pipeline.settings.training import TrainSettings
 from pipeline.training import ledger
 from pipeline.training.ledger import UNFINISHED
@@ -129,7 +129,7 @@ def check_belong(output: Output) -> None:
             if differing := differing + [f"it is of step {manifest.step:,}"] * (manifest.step != step):
                 raise UserError(f"{folder} is not this run's: {'; '.join(differing)}. Move it away.")
 
-    list(ahead(check_one, checkpoints(output.folder), threads=8, depth=16))
+    list(prefetch(check_one, checkpoints(output.folder), threads=8, depth=16))
 
 
 def check_weights(run: Location, step: int) -> None:

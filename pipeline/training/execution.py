@@ -7,8 +7,8 @@ from infra.engine.zero import Execution
 from infra.errors import UserError
 from infra.launch.jobs import Machines
 from infra.telemetry import wandb
-from pipeline.choices import DTYPES, check_precision, choose_path, choose_precision
-from pipeline.costs import Config, training_gflops
+from pipeline.planning.costs import Config, training_gflops
+from pipeline.planning.execution import DTYPES, check_precision, choose_path, choose_precision
 from pipeline.settings.training import TrainSettings
 
 _BYTES_PER_LOGIT = 16

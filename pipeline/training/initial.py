@@ -12,10 +12,10 @@ from dit.models.config import SIZES
 from dit.weights.native import Description, checkpoints, weights_file
 from infra.errors import UserError
 from infra.storage.files import Location
+from pipeline.folders.weights import Weights, fetched, identify
 from pipeline.identity.content import file_sha256
 from pipeline.identity.differences import differences
 from pipeline.training import ledger
-from pipeline.weights import Weights, fetched, identify
 
 _MAY_DIFFER = {"classes", "latent_size", "length", "dropout"}
 """Positions are tables that no model learns, so they simply reach further."""

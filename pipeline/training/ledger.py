@@ -7,9 +7,9 @@ from infra.errors import UserError
 from infra.storage.files import Location, read_json, write_bytes, write_json
 from infra.telemetry.metrics import METRICS, last_metrics
 from infra.telemetry.terminal import say
-from pipeline.folders import LEDGER, SETTINGS
+from pipeline.folders.manifests import FORMAT_VERSION, MANIFEST, Manifest, Stored
+from pipeline.folders.output import LEDGER, SETTINGS
 from pipeline.identity import format_1
-from pipeline.manifests import FORMAT_VERSION, MANIFEST, Manifest, Stored
 
 UNFINISHED = "unfinished"
 """A file in a checkpoint's folder while that is being written or removed. Only such a folder is ever cleared."""

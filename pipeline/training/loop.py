@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dit.kernels.tuning import Tuning
+from dit.execution import Tuning
 from dit.models.families import build
 from dit.randomness import derive_seed
 from dit.weights.native import Description
-from infra.background import Behind
+from infra.background import BackgroundWorker
 from infra.compiled import CompiledCode
 from infra.devices import matmul_flops
 from infra.engine.optimizer import AdamW
@@ -28,10 +28,10 @@ from infra.telemetry import gauges
 from infra.telemetry.metrics import MetricsLog
 from infra.telemetry.terminal import say
 from infra.telemetry.wandb import Mirror
-from pipeline.costs import checkpoint_bytes, step_gflops
-from pipeline.folders import run_name
+from pipeline.folders.manifests import Stored
+from pipeline.folders.output import run_name
 from pipeline.identity import format_1
-from pipeline.manifests import Stored
+from pipeline.planning.costs import checkpoint_bytes, step_gflops
 from pipeline.results.gauges import ScoreGauges
 from pipeline.settings.site import compiled_folder
 from pipeline.settings.training import TrainSettings
@@ -65,9 +65,9 @@ class Trainer:
                 spared = 0 if isinstance(self.run, Path) else checkpoint_bytes(self.subject.config)
                 stack.enter_context(course.reader.staged_in(self.scratch, spared))
             stack.enter_context(stop.deferred())
-            stack.enter_context(rank.gang())
+            stack.enter_context(rank.process_group())
             log = stack.enter_context(closing(self._open_log())) if rank.is_leader else None
-            saver, vote = stack.enter_context(Behind()), Vote(rank)
+            saver, vote = stack.enter_context(BackgroundWorker()), Vote(rank)
             pace = self._pace(rank)
             work = (self.subject.config, self.execution, settings.kernels, settings.precision, settings.routing_share)
             compiled = CompiledCode(compiled_folder(), work, rank, enabled=self.execution.compile)

@@ -10,7 +10,7 @@ from torch import Tensor
 from dit.models.config import DiTConfig
 from dit.models.langdit_config import LangDiTConfig
 from dit.weights.native import Description
-from infra.engine.optimizer import Apart
+from infra.engine.optimizer import ParameterGroup
 from infra.launch.rank import Rank
 from infra.storage.files import Location
 from pipeline.settings.training import TrainSettings
@@ -30,7 +30,7 @@ class Course:
     """A batch of so many rows with a finite loss."""
     loss: Loss
     """Names that start with an underscore are not logged."""
-    apart: Mapping[str, Apart] = field(default_factory=dict)
+    apart: Mapping[str, ParameterGroup] = field(default_factory=dict)
     state: Mapping[str, Tensor] = field(default_factory=dict)
     """What the objective remembers. It is the same on every rank, and goes into checkpoints."""
     observe: Callable[[dict[str, Tensor]], None] = lambda numbers: None

@@ -18,7 +18,7 @@ from dit.objectives.plaid.loss import MOMENTS, PlaidLoss
 from dit.objectives.text import TextBatch
 from dit.randomness import RowRandom
 from dit.weights.native import Description, Tokens
-from infra.engine.optimizer import Apart
+from infra.engine.optimizer import ParameterGroup
 from infra.errors import UserError
 from infra.launch.rank import Rank
 from infra.storage.files import Location
@@ -29,7 +29,7 @@ from pipeline.settings.training import TrainSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.tokens import Sequences
 from pipeline.text.tokenizer import check_tokenizer
-from pipeline.training.batches import Order, on_device_ahead
+from pipeline.training.batches import Order, prefetch_to_device
 from pipeline.training.subject import Course, Subject
 
 _PLAID_RATE_FACTOR = 1e-2 / 3e-4
@@ -117,14 +117,14 @@ class Text(Subject):
 
         return replace(course, loss=loss, state={"moments": loss.moments}, observe=observe, validated_term="loss")
 
-    def _apart(self) -> dict[str, Apart]:
+    def _apart(self) -> dict[str, ParameterGroup]:
         langdit, plaid = self.langdit, self.config.formulation == "plaid"
         factor = langdit.schedule_rate_factor or (_PLAID_RATE_FACTOR if plaid else 1)
-        endpoint = Apart(factor, langdit.endpoint_decay)
+        endpoint = ParameterGroup(factor, langdit.endpoint_decay)
         special = {"schedule.low": endpoint, "schedule.high": endpoint}
-        special["schedule.scale"] = Apart(factor, minimum=langdit.least_gumbel_scale)
+        special["schedule.scale"] = ParameterGroup(factor, minimum=langdit.least_gumbel_scale)
         with torch.device("meta"):
-            return {name: special.get(name, Apart(factor)) for name in LangDiT(self.config).float32_names()}
+            return {name: special.get(name, ParameterGroup(factor)) for name in LangDiT(self.config).float32_names()}
 
     def _validation(self, settings: TrainSettings, rank: Rank) -> list[TextBatch]:
         """The same windows and noise every time, for every seed."""
@@ -167,4 +167,4 @@ def text_batches(
         tokens, first = torch.from_numpy(sequences.at(offsets)), rank.index * len(offsets)
         return TextBatch.of(tokens, first, step, settings.global_batch, "train", settings.seed)
 
-    return map(TextBatch._make, on_device_ahead(read, ((step, offsets_of(step)) for step in steps), rank.device))
+    return map(TextBatch._make, prefetch_to_device(read, ((step, offsets_of(step)) for step in steps), rank.device))

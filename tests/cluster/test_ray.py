@@ -49,12 +49,12 @@ def test_the_third_command_runs_the_scaling_study(dit, source, tiny_vae, tmp_pat
 
 
 OUR_OWN_GROUP = """
-def _gang(self, gang=Rank.gang):
+def _process_group(self, join=Rank.process_group):
     import torch.distributed as dist
     assert not dist.is_initialized(), "Ray has made a group, which is bound to no device"
-    return gang(self)
+    return join(self)
 
-Rank.gang = _gang
+Rank.process_group = _process_group
 """
 
 

@@ -79,7 +79,7 @@ def test_times_and_labels_have_their_distributions(logit_normal):
     assert (seen["y"] == 7).float().mean().item() == pytest.approx(0.1, abs=0.01)
 
 
-def test_the_direction_loss_is_across_channels_and_has_a_modest_slope_at_zero():
+def test_the_direction_loss_is_across_channels_and_has_a_modest_gradient_at_zero():
     x0, y, random = torch.randn(8, 4, 3, 3), torch.zeros(8, dtype=torch.int64), RowRandom.of(torch.arange(8), 0)
     target, loss = x0 - random.normal("noise", (4, 3, 3)), FlowLoss(1, 0, with_direction=True)
     for factor, expected in ((1 + torch.rand(8, 1, 3, 3), 0), (-2, 2)):  # each position may have its own length

@@ -12,12 +12,12 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
+from dit.execution import Tuning
 from dit.kernels import activation, fp8, group_norm, vocabulary
 from dit.kernels.attention import attend
 from dit.kernels.float32 import exact_float32
 from dit.kernels.query_key import queries_keys_values
 from dit.kernels.residual_norm import residual_norm
-from dit.kernels.tuning import Tuning
 from dit.models.vae import VAE
 from dit.objectives.ddpm.chain import Chain
 from dit.objectives.ddpm.loss import loss_terms
@@ -110,7 +110,7 @@ def test_vocabulary(words, dtype, tolerance):
     expected = {
         vocabulary.softmax: ((0.7,), [(logits.double() / 0.7).softmax(1)]),
         vocabulary.softmax_and_entropy: ((), [p, -torch.xlogy(p, p).sum(1)]),
-        vocabulary.slope_and_surprisal: (
+        vocabulary.grad_and_surprisal: (
             (tokens,),
             [p - nn.functional.one_hot(tokens, words), -p[range(5), tokens].log()],
         ),
@@ -179,7 +179,7 @@ def test_the_compiled_engine_takes_the_kernels(tuning, tolerance):
         problem = Problem(random_model(width=48, depth=2), global_batch=4, device=DEVICE)
         problem.tuning, execution = tuning, {"micro_batch": 2, "compile": True, "cuda_graphs": DEVICE.type == "cuda"}
         torch.compiler.reset()
-        with rank.gang():
+        with rank.process_group():
             assert problem.gradient_error(rank, zero=2, dtype=torch.bfloat16, **execution) < tolerance
 
     launch(check, 1)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import dit
-from dit.kernels.tuning import Tuning
+from dit.execution import Tuning
 from dit.models import logits as head
 from dit.models.langdit import LangDiT
 from dit.models.langdit_config import SWITCHES

@@ -112,11 +112,11 @@ def test_plaids_step_keeps_the_forward_process_and_temperature_divides_the_noise
     assert relative_error(z - alpha * plaid.tempered(z, x, gamma, 0.9), (z - alpha * x) / 0.9) < 1e-6
 
 
-def test_plaids_schedule_rises_from_0_to_1_with_the_stated_slope():
+def test_plaids_schedule_rises_from_0_to_1_with_the_stated_derivative():
     t = torch.linspace(0, 1, 101, dtype=torch.float64, requires_grad=True)
-    shape, slope = text_model("R1", "plaid").schedule.shape(t)
-    assert (shape[0].item(), shape[-1].item(), slope.min().item() > 0) == (0, 1, True)
-    assert relative_error(slope, torch.autograd.grad(shape.sum(), t)[0]) < 1e-12
+    shape, derivative = text_model("R1", "plaid").schedule.shape(t)
+    assert (shape[0].item(), shape[-1].item(), derivative.min().item() > 0) == (0, 1, True)
+    assert relative_error(derivative, torch.autograd.grad(shape.sum(), t)[0]) < 1e-12
 
 
 def test_plaids_gradients_equal_a_direct_transcription_of_its_rules():
@@ -129,14 +129,14 @@ def test_plaids_gradients_equal_a_direct_transcription_of_its_rules():
     rows = []
     for row, own in enumerate(chosen):
         spare = (lambda x: x.detach()) if own else (lambda x: x)
-        gamma, slope = map(spare, schedule.stretch(*schedule.shape(t[row : row + 1])))
+        gamma, derivative = map(spare, schedule.stretch(*schedule.shape(t[row : row + 1])))
         codes, (alpha, sigma), s = spare(codebook(model)), alpha_sigma(gamma), spare(schedule.high.double().sigmoid())
         z = (alpha * codes[tokens[row]] + sigma * noise[row]).float()
         self_cond = (model(z, gamma).softmax(2) @ codes).detach() if own else None
         raw = model.denoise(z, gamma, self_cond, model.vocabulary(), 0.0).dense()
         logits = (raw + (alpha / sigma**2).float() * z @ codes.T)[0]
         error = (logits.softmax(1) @ codes - codes[tokens[row]]).square().sum(1).mean()
-        term = F.cross_entropy(logits, tokens[row]) if row < 2 else (0.5 * slope * (-gamma).exp() * error)[0]
+        term = F.cross_entropy(logits, tokens[row]) if row < 2 else (0.5 * derivative * (-gamma).exp() * error)[0]
         rows.append((term.double(), 0.5 * ((1 - s) + 16 * (s - 1 - s.log()))))
     term, prior = map(torch.stack, zip(*rows, strict=True))
     expected = gradients(model, term[:2].mean() + term[2:].mean() + prior.mean())

@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from dit.kernels.tuning import Tuning
+from dit.execution import Tuning
 from dit.objectives.ddpm.chain import Chain
 from dit.objectives.ddpm.loss import DDPMLoss
 from dit.randomness import RowRandom

@@ -39,7 +39,7 @@ class Piece(Job):
 @dataclass(frozen=True, kw_only=True)
 class Gang(Piece):
     stage = "gang"
-    is_gang = True
+    is_distributed = True
 
 
 class Devices(Pool):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from benchmarks.traffic import Traffic
-from dit.kernels.tuning import Tuning
+from dit.execution import Tuning
 from dit.models.blocks import BLOCKS
 from dit.models.config import Routing
 from dit.models.routing import Route
@@ -22,7 +22,7 @@ from dit.objectives.plaid.loss import PlaidLoss
 from dit.randomness import RowRandom
 from infra.engine import memory
 from infra.engine.flat import FlatBlock
-from infra.engine.optimizer import AdamW, Apart
+from infra.engine.optimizer import AdamW, ParameterGroup
 from infra.engine.zero import Engine, Execution
 from tests import imitation
 from tests.dit.toy import text_batch, text_model
@@ -34,7 +34,7 @@ FP32, BF16 = torch.float32, torch.bfloat16
 
 
 def in_gang(check, rank):
-    with rank.gang():
+    with rank.process_group():
         check(rank)
 
 
@@ -307,12 +307,12 @@ def test_the_default_micro_batch_is_the_largest_divisor_that_fits():
 def check_parameters_apart(rank):
     """Against torch's AdamW with a group for each, under the loss that calls the blocks twice."""
     model = text_model("R7", "plaid")
-    apart = dict.fromkeys(model.float32_names(), Apart(5.0)) | {"schedule.high": Apart(2.0, 0.3)}
+    apart = dict.fromkeys(model.float32_names(), ParameterGroup(5.0)) | {"schedule.high": ParameterGroup(2.0, 0.3)}
     adamw = AdamW(clip_norm=0.5, ema_ramp=True, apart=apart)
     loss = PlaidLoss(8, torch.tensor([1, 2, 1, 5, 1], dtype=torch.float64), shortcut_warmup=2)
     plain = copy.deepcopy(model)
     weights, start = dict(plain.named_parameters()), copy.deepcopy(model.state_dict())
-    own = {name: apart.get(name, Apart()) for name in weights}
+    own = {name: apart.get(name, ParameterGroup()) for name in weights}
     groups = [
         {"params": [w], "lr": RATE * own[n].rate_factor, "weight_decay": own[n].weight_decay}
         for n, w in weights.items()
@@ -355,7 +355,7 @@ def test_text_gradients_in_bf16_compiled_or_not_are_near_plain_float32_and_need_
         loss = LangFlowLoss(16) if formulation == "langflow" else PlaidLoss(16, torch.zeros(5, dtype=torch.float64))
         named = dict(model.named_parameters())
         expected = dict(zip(named, torch.autograd.grad(loss(model, batch)["loss"], list(named.values())), strict=True))
-        adamw = AdamW(betas=(0.0, 0.999), apart=dict.fromkeys(model.float32_names(), Apart()))
+        adamw = AdamW(betas=(0.0, 0.999), apart=dict.fromkeys(model.float32_names(), ParameterGroup()))
         for compile in (False, True):
             torch.compiler.reset()
             model.tune(Tuning(compile))

@@ -45,7 +45,7 @@ def test_ranks_default_to_the_gpus_and_never_exceed_them(monkeypatch):
 
 
 def add_up(folder, job, rank):
-    with rank.gang():
+    with rank.process_group():
         (folder / f"{job}-{rank.index}").touch()
         wait_for(lambda: len(list(folder.iterdir())) == 4)  # both jobs are up at once
         total = torch.tensor(job + rank.index)
@@ -61,7 +61,7 @@ def test_two_jobs_on_a_host_do_not_collide_and_listen_only_on_loopback(tmp_path)
 
 
 def fail_on_rank_1(how, rank):
-    with rank.gang():
+    with rank.process_group():
         if rank.index == 1 and how == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
         if rank.index == 1:
@@ -90,7 +90,7 @@ def test_the_group_is_bound_to_the_ranks_own_gpu(monkeypatch):
     monkeypatch.setattr(dist, "init_process_group", lambda backend, **options: given.update(options))
     monkeypatch.setattr(dist, "barrier", lambda: None)
     monkeypatch.setattr("atexit.register", lambda _: None)
-    with Rank(local_index=2, gpu=4).gang():  # Ray sorts "10" and "11" before "2"
+    with Rank(local_index=2, gpu=4).process_group():  # Ray sorts "10" and "11" before "2"
         assert given["device_id"] == torch.device("cuda", 4)
 
 

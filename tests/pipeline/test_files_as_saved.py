@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infra.errors import UserError
-from pipeline.folders import Output
-from pipeline.manifests import MANIFEST, FileRecord, Manifest
+from pipeline.folders.manifests import MANIFEST, FileRecord, Manifest
+from pipeline.folders.output import Output
 from pipeline.settings.base import merge
 from pipeline.settings.recipe import resolve
 from pipeline.settings.site import Site

@@ -9,17 +9,17 @@ import yaml
 from PIL import Image
 
 import dit as package
+from dit.execution import Tuning
 from dit.kernels import activation
-from dit.kernels.tuning import Tuning
 from dit.models.vae import VAE
 from dit.objectives.ddpm.chain import Chain
 from dit.objectives.ddpm.samplers import ddim
 from dit.objectives.guidance import guided
 from dit.randomness import RowRandom
 from dit.weights.native import Description, Latents
+from pipeline.folders.weights import prepare_for_sampling
 from pipeline.sampling.images import choose_labels
 from pipeline.settings.sampling import SampleSettings
-from pipeline.weights import prepare_for_sampling
 from tests.support import random_model, read_json, read_shards, relative_error
 
 QUICK = {"count": 11, "steps": 4, "shard_size": 4, "guidance": 1.5, "precision": "fp32"}

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from dit.kernels.gpu import activation, group_norm, vocabulary
 from dit.models import vae
 from infra.devices import Hardware
-from infra.errors import Fault, TuningFailed, likeliest_cause
+from infra.errors import FastPathFailed, Fault, likeliest_cause
 from pipeline.self_check import training
 from pipeline.self_check.comparison import Reference
 from tests import imitation
@@ -317,12 +317,16 @@ def test_rounding_passes_and_nan_or_a_small_wrong_tensor_does_not():
         ("large", exact["large"] * torch.nan),
         ("scalar", -torch.ones(1)),
     ):
-        with pytest.raises(TuningFailed, match=name):
+        with pytest.raises(FastPathFailed, match=name):
             reference.check(exact | {name: wrong}, "{}")
     with pytest.raises(Fault, match="plain PyTorch itself"):
         Reference(exact, {name: -x for name, x in exact.items()})
 
 
 def test_a_lost_peer_is_the_last_cause_to_be_believed():
-    peer, own, wrong = dist.DistBackendError("NCCL: remote process exited"), ValueError("a bug"), TuningFailed("wrong")
+    peer, own, wrong = (
+        dist.DistBackendError("NCCL: remote process exited"),
+        ValueError("a bug"),
+        FastPathFailed("wrong"),
+    )
     assert (likeliest_cause([peer, own]), likeliest_cause([peer, own, wrong])) == (own, wrong)

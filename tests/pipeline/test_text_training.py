@@ -12,7 +12,7 @@ import dit as package
 from benchmarks.text_quality import shuffled_documents, unigram_nll
 from dit.objectives.generate_text import generate_text
 from dit.randomness import RowRandom
-from pipeline.folders import Output
+from pipeline.folders.output import Output
 from pipeline.settings.recipe import resolve
 from pipeline.settings.site import Site
 from pipeline.shards.pieces import Pieces

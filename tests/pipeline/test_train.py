@@ -118,7 +118,7 @@ def test_a_full_disk_during_a_save_is_explained_and_loses_nothing(dit, recipe, l
 
 def test_a_disk_too_small_for_the_kept_checkpoints_and_the_next_is_refused(dit, recipe, latents, trained, monkeypatch):
     one = 4 * 4 * len(checkpoint(trained, 20)["ema"])
-    monkeypatch.setattr("pipeline.folders.free_bytes", lambda _: 2.5 * one)
+    monkeypatch.setattr("pipeline.folders.output.free_bytes", lambda _: 2.5 * one)
     assert "saving checkpoints needs" in dit.refuses("train", recipe, data=latents, out="run")
     dit.ok("train", recipe, data=latents, out="run", steps=10, dry_run=True)
     dit.ok("train", recipe, data=latents, out=trained, steps=100, dry_run=True)

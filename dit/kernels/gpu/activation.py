@@ -22,14 +22,14 @@ def forward(u: Tensor, bias: Tensor, gated: bool, with_values: bool, with_codes:
     return outputs
 
 
-def backward(slope: Tensor, u: Tensor, bias: Tensor, gated: bool) -> tuple[Tensor, ...]:
-    rows, width = slope.shape[:-1].numel(), slope.shape[-1]
+def backward(grad: Tensor, u: Tensor, bias: Tensor, gated: bool) -> tuple[Tensor, ...]:
+    rows, width = grad.shape[:-1].numel(), grad.shape[-1]
     options = row_options(min(width, _COLUMNS))
     grid = (triton.cdiv(rows, 2 * ROWS_IN_A_SUM), triton.cdiv(width, options["BLOCK"]))
-    u_slope, sums = u.new_empty(u.shape), u.new_empty(grid[0], len(bias), dtype=torch.float32)
-    inputs = (slope.contiguous(), u.contiguous(), bias)
-    _backward[grid](*inputs, u_slope, sums, rows, width, gated, 2 * ROWS_IN_A_SUM, **options)
-    return u_slope, sums.sum(0).to(bias.dtype)
+    u_grad, sums = u.new_empty(u.shape), u.new_empty(grid[0], len(bias), dtype=torch.float32)
+    inputs = (grad.contiguous(), u.contiguous(), bias)
+    _backward[grid](*inputs, u_grad, sums, rows, width, gated, 2 * ROWS_IN_A_SUM, **options)
+    return u_grad, sums.sum(0).to(bias.dtype)
 
 
 @triton.jit
@@ -46,7 +46,7 @@ def _forward(u, bias, values, codes, scales, WIDTH: tl.constexpr, GATED: tl.cons
 
 @triton.jit
 def _backward(
-    slope, u, bias, u_slope, sums, rows,
+    grad, u, bias, u_grad, sums, rows,
     WIDTH: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     part, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -57,17 +57,17 @@ def _backward(
     for offset in range(ROWS):
         row = part * ROWS + offset
         at, inside = row * WIDTH * (1 + GATED) + columns, below(columns, WIDTH, row < rows)
-        dy, x = load(slope + row * WIDTH + columns, inside), load(u + at, inside) + first_bias
+        dy, x = load(grad + row * WIDTH + columns, inside), load(u + at, inside) + first_bias
         if GATED:
             s = tl.sigmoid(x)
             second_sum += dy * x * s
-            tl.store(u_slope + at + WIDTH, dy * x * s, inside)
+            tl.store(u_grad + at + WIDTH, dy * x * s, inside)
             dx = dy * (load(u + at + WIDTH, inside) + second_bias) * s * (1 + x * (1 - s))
         else:
             s = tl.sigmoid(x * (_A + _B * x * x))
             dx = dy * s * (1 + x * (1 - s) * (_A + 3 * _B * x * x))
         first_sum += dx
-        tl.store(u_slope + at, dx, inside)
+        tl.store(u_grad + at, dx, inside)
     sums += part * WIDTH * (1 + GATED) + columns
     tl.store(sums, first_sum, columns < WIDTH)
     if GATED:

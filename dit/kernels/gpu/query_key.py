@@ -21,19 +21,19 @@ def forward(qkv: Tensor, gains: Tensor | None, rotation: Tensor | None, heads: i
 
 
 def backward(
-    query_slope: Tensor,
-    key_slope: Tensor,
-    value_slope: Tensor,
+    query_grad: Tensor,
+    key_grad: Tensor,
+    value_grad: Tensor,
     qkv: Tensor,
     gains: Tensor | None,
     rotation: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    shape, rows = query_slope.shape, qkv.shape[:2].numel()
+    shape, rows = query_grad.shape, qkv.shape[:2].numel()
     parts = triton.cdiv(rows, ROWS_IN_A_SUM)
-    qkv_slope, sums = qkv.new_empty(qkv.shape), qkv.new_empty(parts, 2, shape[-1], dtype=torch.float32)
-    inputs = map(dense, (query_slope, key_slope, value_slope, qkv, gains, rotation))
-    _backward[(parts,)](*inputs, qkv_slope, sums, rows, ROWS=ROWS_IN_A_SUM, **_options(shape, rotation))
-    return qkv_slope, sums.sum(0)
+    qkv_grad, sums = qkv.new_empty(qkv.shape), qkv.new_empty(parts, 2, shape[-1], dtype=torch.float32)
+    inputs = map(dense, (query_grad, key_grad, value_grad, qkv, gains, rotation))
+    _backward[(parts,)](*inputs, qkv_grad, sums, rows, ROWS=ROWS_IN_A_SUM, **_options(shape, rotation))
+    return qkv_grad, sums.sum(0)
 
 
 def _options(shape: tuple[int, ...], rotation: Tensor | None) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def _forward(
 
 @triton.jit
 def _backward(
-    query_slope, key_slope, value_slope, qkv, gains, rotation, qkv_slope, sums, rows, angles,
+    query_grad, key_grad, value_grad, qkv, gains, rotation, qkv_grad, sums, rows, angles,
     ROWS: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, HEADS_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ):  # fmt: skip
     WIDTH: tl.constexpr = 2 * HALF * HEADS
@@ -111,7 +111,7 @@ def _backward(
         for offset in range(ROWS):
             row = part * ROWS + offset
             at, inside = (3 * row + which) * WIDTH + tile, (heads < HEADS) & below(features, HALF, row < rows)
-            d1, d2 = _halves((query_slope, key_slope, value_slope)[which] + row * WIDTH + tile, inside, HALF)
+            d1, d2 = _halves((query_grad, key_grad, value_grad)[which] + row * WIDTH + tile, inside, HALF)
             if which < 2:
                 d1, d2 = _rotate(d1, d2, rotation, row, angles, features, -1, HALF)
                 if gains is not None:
@@ -122,7 +122,7 @@ def _backward(
                     d1, d2 = d1 * first_gain, d2 * second_gain
                     along = tl.sum(d1 * first + d2 * second, 1, keep_dims=True) / (2 * HALF)
                     d1, d2 = (d1 - along * first) * shrink, (d2 - along * second) * shrink
-            _store_halves(qkv_slope + at, d1, d2, inside, HALF)
+            _store_halves(qkv_grad + at, d1, d2, inside, HALF)
         if which < 2:
             first_total, second_total = tl.sum(first_sum, 0, keep_dims=True), tl.sum(second_sum, 0, keep_dims=True)
             _store_halves(

@@ -29,8 +29,8 @@ def forward(
 
 
 def backward(
-    total_slope: Tensor,
-    slope: Tensor,
+    total_grad: Tensor,
+    grad: Tensor,
     total: Tensor,
     branch: Tensor | None,
     gate: Tensor | None,
@@ -41,12 +41,12 @@ def backward(
 ) -> tuple[Tensor, ...]:
     batch, tokens, width = total.shape
     grid = (triton.cdiv(tokens, ROWS_IN_A_SUM), batch)
-    h_slope, branch_slope = total.new_empty(total.shape), total.new_empty(0 if branch is None else total.shape)
+    h_grad, branch_grad = total.new_empty(total.shape), total.new_empty(0 if branch is None else total.shape)
     sums = total.new_empty(3, batch, grid[0], width, dtype=torch.float32)
-    inputs = (*map(dense, (wanted(total_slope), slope, total, branch)), gate, gain, scale)
+    inputs = (*map(dense, (wanted(total_grad), grad, total, branch)), gate, gain, scale)
     sizes = (*_strides(gate, scale), sums.stride(0), tokens, eps, width, centred, ROWS_IN_A_SUM)
-    _backward[grid](*inputs, h_slope, wanted(branch_slope), sums, *sizes, **row_options(width))
-    return h_slope, branch_slope, sums.sum(2, keepdim=True)
+    _backward[grid](*inputs, h_grad, wanted(branch_grad), sums, *sizes, **row_options(width))
+    return h_grad, branch_grad, sums.sum(2, keepdim=True)
 
 
 def _strides(*modulations: Tensor | None) -> list[int]:
@@ -91,7 +91,7 @@ def _forward(
 
 @triton.jit
 def _backward(
-    total_slope, slope, total, branch, gate, gain, scale, h_slope, branch_slope, sums,
+    total_grad, grad, total, branch, gate, gain, scale, h_grad, branch_grad, sums,
     gate_stride, scale_stride, sums_stride, tokens, eps,
     WIDTH: tl.constexpr, CENTRED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -103,7 +103,7 @@ def _backward(
     for offset in range(ROWS):
         token = part * ROWS + offset
         at, inside = (example * tokens + token) * WIDTH + columns, below(columns, WIDTH, token < tokens)
-        dy = load(slope + at, inside)
+        dy = load(grad + at, inside)
         normal, shrink = _normalise(load(total + at, inside), inside, eps, WIDTH, CENTRED)
         shift_sum += dy
         factor_sum += dy * normal
@@ -113,10 +113,10 @@ def _backward(
             dx -= tl.sum(dn) / WIDTH
         dx *= shrink
         if branch is not None:
-            dx += load(total_slope + at, inside)
+            dx += load(total_grad + at, inside)
             gate_sum += dx * load(branch + at, inside)
-            tl.store(branch_slope + at, dx * opening, inside)
-        tl.store(h_slope + at, dx, inside)
+            tl.store(branch_grad + at, dx * opening, inside)
+        tl.store(h_grad + at, dx, inside)
     sums += (example * tl.num_programs(0) + part) * WIDTH + columns
     tl.store(sums, shift_sum, columns < WIDTH)
     tl.store(sums + sums_stride, factor_sum, columns < WIDTH)

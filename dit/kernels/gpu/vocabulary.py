@@ -19,7 +19,7 @@ def softmax_and_entropy(logits: Tensor) -> tuple[Tensor, Tensor | None]:
     return _launch(logits, None, 1.0, with_numbers=True)
 
 
-def slope_and_surprisal(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+def grad_and_surprisal(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
     return _launch(logits, tokens, 1.0, with_numbers=True)
 
 

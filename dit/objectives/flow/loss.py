@@ -25,7 +25,7 @@ class FlowLoss:
         mse = F.mse_loss(velocity, target)
         if not self.with_direction:
             return {"loss": mse, "mse": mse}
-        # A new network predicts exactly 0, where the cosine's slope is 1 / eps. At the default eps that one gradient
+        # A new network predicts exactly 0, where the cosine's gradient is 1 / eps. At the default eps that one gradient
         # would fill Adam's second moment, and stall the output layer for thousands of steps.
         direction = 1 - F.cosine_similarity(velocity, target, dim=1, eps=1e-2).mean()
         return {"loss": mse + direction, "mse": mse, "direction": direction}

@@ -35,14 +35,14 @@ def row_terms(
         return torch.where(chosen.view(-1, *[1] * (x.ndim - 1)), x.detach(), x)
 
     shape = schedule.shape(t)
-    gamma, slope = map(spared, schedule.stretch(*shape))
+    gamma, derivative = map(spared, schedule.stretch(*shape))
     alpha, sigma = (x.float() for x in alpha_sigma(gamma))
     codes = spared(model.codes(tokens))
     z = alpha * codes + sigma * noise
     self_cond = bootstrap(model, z, gamma, vocabulary, warmup, chosen, every)
     logits = model.denoise(z, gamma, self_cond, vocabulary, warmup).sparing_codebook(chosen)
     surprisal, estimate = logits.surprisal_and_estimate(tokens)
-    diffusion = 0.5 * slope * (-gamma).exp() * (estimate - codes).square().sum(2).mean(1)
+    diffusion = 0.5 * derivative * (-gamma).exp() * (estimate - codes).square().sum(2).mean(1)
 
     # The bound's mean does not depend on the shape G, so G descends diffusion^2, and with it the variance.
     factor = 2 * diffusion.detach() * (t > 0)

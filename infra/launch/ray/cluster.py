@@ -127,10 +127,10 @@ class _Ray(Launcher):
             _check_workers_reach(folder)
         return super()._watched(start, work, count)
 
-    def _start_apart(self, work: Work, count: int) -> list:
+    def _start_independent(self, work: Work, count: int) -> list:
         return _as_tasks(work, [Rank(index, count, 0, self.sharers) for index in range(count)], self.resources)
 
-    def _start_gang(self, work: Work, count: int) -> list:
+    def _start_distributed(self, work: Work, count: int) -> list:
         board = _new_board()
         fitting: Future[None] = Future()
 

@@ -38,7 +38,7 @@ def allocate(job: Job, placement: Placement, folder: Path) -> Launcher:
     if _gpus_granted() and not torch.cuda.is_available():
         say("Warning: Slurm has granted GPUs, but this node has none of NVIDIA's. The job runs on the CPU.")
     was_submitted = "SUBMITIT_EXECUTOR" in os.environ
-    ranks_per_node = 1 if was_submitted and not job.is_gang else count_ranks(placement.ranks_per_node)
+    ranks_per_node = 1 if was_submitted and not job.is_distributed else count_ranks(placement.ranks_per_node)
     machines = Machines(this_job.nodes() * ranks_per_node, Hardware.here())
     # An array of the user's own runs a different command in each task.
     part = this_job.array_part() if was_submitted else None
@@ -69,14 +69,14 @@ class Allocation(Launcher):
     ranks_per_node: int
     folder: Path
 
-    def _start_gang(self, work: Work, count: int) -> list:
+    def _start_distributed(self, work: Work, count: int) -> list:
         """Through srun even on one node, because the warning of a preemption is sent only to steps."""
         if count == self.ranks_per_node:
             return self._srun(work, count, saves=True)
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # it listens on every address
         return self._srun(work, count, saves=True, port=store.port)
 
-    def _start_apart(self, work: Work, count: int) -> list:
+    def _start_independent(self, work: Work, count: int) -> list:
         if count <= self.ranks_per_node:
             return run_ranks(work, [Rank(i, count, i, count) for i in range(count)], saves=False)
         return self._srun(work, count, saves=False)

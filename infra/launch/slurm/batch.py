@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from infra.errors import Fault, Stopped, exit_status, explain, is_expected, is_users_mistake
 from infra.launch import stop
-from infra.launch.jobs import Job, Patience, unfinished
+from infra.launch.jobs import Job, RestartPolicy, unfinished
 from infra.launch.placement import Placement
 from infra.launch.slurm import queue, this_job
 from infra.launch.slurm.records import write_outcome
@@ -92,9 +92,9 @@ def _end(job: Job, placement: Placement, folder: Path, error: BaseException) -> 
 def _has_patience(job: Job, placement: Placement, folder: Path) -> bool:
     file = folder / f"restarts-{this_job.job_id()}.json"
     try:
-        patience = Patience(**read_json(file, {}))
+        patience = RestartPolicy(**read_json(file, {}))
         allowed = patience.allows_restart(job, placement.fruitless_restarts)
-        write_json(file, asdict(patience if allowed else Patience()))
+        write_json(file, asdict(patience if allowed else RestartPolicy()))
     except (Fault, OSError):  # this file system may be what failed
         return True
     if not allowed:

@@ -5,7 +5,7 @@ import pickle
 from dataclasses import dataclass
 from pathlib import Path
 
-from infra.errors import TuningFailed, exit_status
+from infra.errors import FastPathFailed, exit_status
 from infra.launch import stop
 from infra.launch.processes import portable, run_ranks
 from infra.launch.rank import Rank
@@ -31,7 +31,7 @@ class Step:
             write_bytes(folder / f"results-{node}", pickle.dumps(run_ranks(self._work, ranks, saves=self.saves)))
         except BaseException as error:
             is_gpus = "CUDA error" in str(error) and "out of memory" not in str(error)
-            is_nodes = is_gpus and not isinstance(error, TuningFailed)
+            is_nodes = is_gpus and not isinstance(error, FastPathFailed)
             failure = this_job.bad_node(str(error).strip()) if is_nodes else portable(error)
             write_bytes(folder / f"failure-{node}", pickle.dumps(failure))
             return exit_status(error)

@@ -84,7 +84,7 @@ class Submitter:
             say(f"That job will not start {len(later)} new ones, such as {later[0]}. Run this again when it is done.")
 
     def _tasks(self, job: Job) -> int:
-        return 1 if job.is_gang else min(self._request.ranks, job.piece_count)
+        return 1 if job.is_distributed else min(self._request.ranks, job.piece_count)
 
     def _already_queued(self, job: Job) -> str | None:
         own_name = job.name
@@ -101,7 +101,7 @@ class Submitter:
 
     def _send(self, job: Job, after: str | None) -> str:
         request, folder = self._request, self.folder / job.name
-        shape = (request.nodes, request.ranks_per_node) if job.is_gang else (1, 1)
+        shape = (request.nodes, request.ranks_per_node) if job.is_distributed else (1, 1)
         options = request.sbatch_options(*shape) | {"job-name": job.name}
         if after:
             options |= {"dependency": after, "kill-on-invalid-dep": "yes"}

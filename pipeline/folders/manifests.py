@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel
 
 from dit.weights.native import FORMAT_VERSION
-from infra.background import ahead
+from infra.background import prefetch
 from infra.errors import UserError
 from infra.storage.files import Location, sha256_of, statuses_in, write_json
 from infra.telemetry.terminal import progress
@@ -90,7 +90,7 @@ class Manifest(Stored, frozen=True):
 
 def verify(folder: Location, files: Iterable[FileRecord], remedy: str, *, checksum: bool, show: bool = False) -> None:
     records = list(files)
-    findings = ahead(lambda record: record.damage(folder, checksum=checksum), records, threads=8, depth=16)
+    findings = prefetch(lambda record: record.damage(folder, checksum=checksum), records, threads=8, depth=16)
     with progress("Checking files", len(records), show=show) as advance:
         for record, damage in zip(records, findings, strict=True):
             if damage:
@@ -103,7 +103,7 @@ def verify_rewritten(folder: Location, files: Iterable[FileRecord], remedy: str)
     statuses = statuses_in(folder)
     written = statuses[MANIFEST].st_ctime_ns
     later = [each for each in files if each.name in statuses and statuses[each.name].st_ctime_ns > written]
-    hashes = ahead(lambda record: file_sha256(folder / record.name), later, threads=8, depth=16)
+    hashes = prefetch(lambda record: file_sha256(folder / record.name), later, threads=8, depth=16)
     for record, sha256 in zip(later, hashes, strict=True):
         if sha256 != record.sha256:
             raise UserError(f"{folder / record.name} does not match its checksum. {remedy}")

@@ -1,4 +1,4 @@
-"""How a network is computed. Apart from fp8, none of it changes the result by more than rounding."""
+"""How a network is computed. ParameterGroup from fp8, none of it changes the result by more than rounding."""
 
 from typing import NamedTuple
 
@@ -15,3 +15,6 @@ class Tunable:
     """A module that `Transformer.tune` reaches."""
 
     tuning = Tuning()
+
+
+Execution = Tuning

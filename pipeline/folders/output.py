@@ -10,10 +10,10 @@ from infra.errors import Fault, UserError
 from infra.storage import lease
 from infra.storage.files import PARTIAL, Location, free_bytes, read_json, remove_partials
 from infra.telemetry.terminal import say
+from pipeline.folders.manifests import MANIFEST, Kind, Stored
 from pipeline.identity import format_1
 from pipeline.identity.code import Code, changes_since, current_code
 from pipeline.identity.differences import differences, flatten
-from pipeline.manifests import MANIFEST, Kind, Stored
 from pipeline.settings.base import merge
 
 SETTINGS = "settings.json"

@@ -8,7 +8,7 @@ from dit.models.config import DiTConfig
 from dit.weights.native import checkpoints
 from infra.errors import UserError
 from infra.storage.files import Location
-from pipeline.costs import Config
+from pipeline.planning.costs import Config
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.sampling import SampleSettings
 from pipeline.training.ledger import check_nothing_is_lost

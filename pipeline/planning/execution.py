@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import torch
 
+from dit.execution import Tuning
 from dit.kernels import fp8
-from dit.kernels.tuning import Tuning
 from infra.devices import Hardware
 from infra.engine.zero import Execution
 from infra.errors import UserError
 from infra.telemetry.terminal import say
-from pipeline.settings.tuned import Precision, Tuned
+from pipeline.settings.execution import ExecutionSettings, Precision
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 """Of the working weights and the activations."""
@@ -52,7 +52,7 @@ def check_precision(precision: Precision | None, width: int, hardware: Hardware)
         raise UserError(f"fp8 needs a width that is a multiple of {fp8.ALIGNMENT}, not {width}. Use --precision bf16.")
 
 
-def choose_path(settings: Tuned, hardware: Hardware, gflops: float = 0) -> TunedPath:
+def choose_path(settings: ExecutionSettings, hardware: Hardware, gflops: float = 0) -> TunedPath:
     """What to try first. `gflops` is the work in all, and matters only on a CPU."""
     on_gpu, missing = hardware.kind == "cuda", hardware.missing_for_compile
     if missing and (settings.compile or (settings.kernels and on_gpu)):

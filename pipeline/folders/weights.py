@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dit.kernels.tuning import Tuning
+from dit.execution import Tuning
 from dit.models.base import Transformer
 from dit.weights import native
 from dit.weights.hub import local_weights

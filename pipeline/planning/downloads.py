@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from dit.models.vae import vae_folder
+from pipeline.folders.weights import find_weights
 from pipeline.sampling.decoders import fetch_decoder
 from pipeline.sampling.text import fetch_tokenizer
 from pipeline.scoring.networks import Network
 from pipeline.settings.recipe import Recipe
 from pipeline.stages.genppl import fetch_scorer
-from pipeline.weights import find_weights
 
 
 def downloads(recipes: Iterable[Recipe]) -> dict[str, Callable[[], object]]:

@@ -7,7 +7,7 @@ from pipeline.settings.base import Settings
 Precision = Literal["fp32", "bf16", "fp8"]
 
 
-class Tuned(Settings):
+class ExecutionSettings(Settings):
     compile: bool | None = None
     """Use torch.compile. Default: on a GPU, and on a CPU for long work."""
     kernels: bool | None = None
