@@ -1,59 +1,80 @@
-"""The DiT paper's four ways to condition a block (its Figure 3). LangDiT uses the first, in a style of its own."""
+"""The DiT paper's four ways to condition a block (its Figure 3). LangDiT uses the first."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from dit.execution import Tunable
+from dit.components import Component
+from dit.execution import HasExecution
 from dit.kernels.residual_norm import modulate, residual_norm
-from dit.models.config import Conditioning
 from dit.models.layers import MLP, CrossAttention, LayerNorm, Modulation, PlainNorm, SelfAttention
 
 
-class Style(NamedTuple):
-    """The defaults are DiT's."""
+class BlockSpec(NamedTuple):
+    """What a network asks of one of its blocks. The defaults are DiT's."""
 
+    width: int
+    heads: int
+    dropout: float = 0.0
     norm: Callable[[int], nn.Module] = PlainNorm
     condition_width: int | None = None
     attention_bias: bool = True
     qk_norm: bool = False
     swiglu: bool = False
+    index: int = 0  # type: ignore[assignment]
+    depth: int = 1
 
 
-class Block(nn.Module):
-    """It is called as block(tokens, condition)."""
+class Block(Component, HasExecution, nn.Module):
+    """It is called as block(tokens, condition), or with rotary positions as block(tokens, condition, rotation)."""
 
-    def __init__(self, width: int, heads: int, dropout: float, style: Style = Style()) -> None:
+    kind = "block"
+
+    def __init__(self, spec: BlockSpec, settings: Any = None) -> None:
         super().__init__()
-        self.attention = SelfAttention(width, heads, bias=style.attention_bias, qk_norm=style.qk_norm)
-        self.mlp = MLP(width, gated=style.swiglu)
-        self.dropout = nn.Dropout(dropout)
+        self.settings = settings or self.Settings()
+
+    def init_weights(self) -> None:
+        """Set initial weights. The network calls this after it has initialised all layers in its own way."""
 
 
-class AdaLNZeroBlock(Block, Tunable):
+class TransformerBlock(Block):
+    def __init__(self, spec: BlockSpec, settings: Any = None) -> None:
+        super().__init__(spec, settings)
+        self.attention = SelfAttention(spec.width, spec.heads, bias=spec.attention_bias, qk_norm=spec.qk_norm)
+        self.mlp: nn.Module = MLP(spec.width, gated=spec.swiglu)
+        self.dropout = nn.Dropout(spec.dropout)
+
+
+class AdaLNZeroBlock(TransformerBlock, name="adaln-zero"):
     """The condition shifts and scales each sublayer's input, and gates its output."""
 
-    def __init__(self, width: int, heads: int, dropout: float, style: Style = Style()) -> None:
-        super().__init__(width, heads, dropout, style)
-        self.modulation = Modulation(width, 6, style.condition_width)
-        self.attention_norm, self.mlp_norm = style.norm(width), style.norm(width)
+    def __init__(self, spec: BlockSpec, settings: Any = None) -> None:
+        super().__init__(spec, settings)
+        self.modulation = Modulation(spec.width, 6, spec.condition_width)
+        self.attention_norm, self.mlp_norm = spec.norm(spec.width), spec.norm(spec.width)
+
+    def init_weights(self) -> None:
+        """With closed gates, the block starts as the identity."""
+        nn.init.zeros_(self.modulation.weight)
+        nn.init.zeros_(self.modulation.bias)
 
     def forward(self, h: Tensor, condition: Tensor, rotation: Tensor | None = None) -> Tensor:
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(condition)
-        h, x = residual_norm(h, self.attention_norm, shift1, scale1, self.tuning)
+        h, x = residual_norm(h, self.attention_norm, shift1, scale1, self.execution)
         attended = self.dropout(self.attention(x, rotation))
-        h, x = residual_norm(h, self.mlp_norm, shift2, scale2, self.tuning, attended, gate1)
+        h, x = residual_norm(h, self.mlp_norm, shift2, scale2, self.execution, attended, gate1)
         return h + gate2 * self.dropout(self.mlp(x))
 
 
-class AdaLNBlock(Block):
+class AdaLNBlock(TransformerBlock, name="adaln"):
     """The condition shifts and scales each sublayer's input."""
 
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
-        super().__init__(width, heads, dropout)
-        self.modulation = Modulation(width, 4)
-        self.norm = PlainNorm(width)
+    def __init__(self, spec: BlockSpec, settings: Any = None) -> None:
+        super().__init__(spec, settings)
+        self.modulation = Modulation(spec.width, 4)
+        self.norm = PlainNorm(spec.width)
 
     def forward(self, h: Tensor, condition: Tensor) -> Tensor:
         shift1, scale1, shift2, scale2 = self.modulation(condition)
@@ -61,13 +82,13 @@ class AdaLNBlock(Block):
         return h + self.dropout(self.mlp(modulate(self.norm(h), shift2, scale2)))
 
 
-class CrossAttentionBlock(Block):
+class CrossAttentionBlock(TransformerBlock, name="cross-attention"):
     """The tokens attend to the condition, which is a sequence of two: the timestep and the class."""
 
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
-        super().__init__(width, heads, dropout)
-        self.cross = CrossAttention(width, heads)
-        self.attention_norm, self.cross_norm, self.mlp_norm = (LayerNorm(width) for _ in range(3))
+    def __init__(self, spec: BlockSpec, settings: Any = None) -> None:
+        super().__init__(spec, settings)
+        self.cross = CrossAttention(spec.width, spec.heads)
+        self.attention_norm, self.cross_norm, self.mlp_norm = (LayerNorm(spec.width) for _ in range(3))
 
     def forward(self, h: Tensor, condition: Tensor) -> Tensor:
         h = h + self.dropout(self.attention(self.attention_norm(h)))
@@ -75,21 +96,13 @@ class CrossAttentionBlock(Block):
         return h + self.dropout(self.mlp(self.mlp_norm(h)))
 
 
-class InContextBlock(Block):
+class InContextBlock(TransformerBlock, name="in-context"):
     """A plain pre-norm block: the condition is already among the tokens."""
 
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
-        super().__init__(width, heads, dropout)
-        self.attention_norm, self.mlp_norm = LayerNorm(width), LayerNorm(width)
+    def __init__(self, spec: BlockSpec, settings: Any = None) -> None:
+        super().__init__(spec, settings)
+        self.attention_norm, self.mlp_norm = LayerNorm(spec.width), LayerNorm(spec.width)
 
     def forward(self, h: Tensor, condition: Tensor) -> Tensor:
         h = h + self.dropout(self.attention(self.attention_norm(h)))
         return h + self.dropout(self.mlp(self.mlp_norm(h)))
-
-
-BLOCKS: dict[Conditioning, Callable[..., Block]] = {
-    "adaln-zero": AdaLNZeroBlock,
-    "adaln": AdaLNBlock,
-    "cross-attention": CrossAttentionBlock,
-    "in-context": InContextBlock,
-}

@@ -1,19 +1,17 @@
-"""The shape of a DiT, and what one forward pass through it costs."""
+"""The settings of a DiT, and what all networks' configs share. A config is what weights record of their network."""
 
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
+
+from dit.components import Choice
+from dit.settings import Settings, Share
 
 LATENT_CHANNELS = 4
 PIXELS_PER_LATENT = 8
 TIME_FEATURES = 256
 MLP_RATIO = 4
 
-Conditioning = Literal["adaln-zero", "adaln", "cross-attention", "in-context"]
-Objective = Literal["ddpm", "flow"]
-Sampler = Literal["ddpm", "ddim", "euler", "heun"]
-SAMPLERS: dict[Objective, tuple[Sampler, ...]] = {"ddpm": ("ddpm", "ddim"), "flow": ("euler", "heun")}
-"""The first is the default."""
 BLOCK_SWITCHES = ("swiglu", "rms_norm", "qk_norm", "rotary")
 
 
@@ -36,27 +34,53 @@ class Routing(NamedTuple):
     kept: int
 
 
-def mlp_width(width: int, gated: bool) -> int:
-    """SwiGLU has three matrices for two, so it takes two thirds of the width, to the nearest multiple of 16."""
-    return 16 * max(1, round(MLP_RATIO * width / 24)) if gated else MLP_RATIO * width
+class NetworkSettings(Settings):
+    network: str | None = None
+    """An extension's network, in place of ours."""
+    block: str | None = None
+    """An extension's block, in place of ours."""
 
 
-class DiTConfig(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class ModelConfig(NetworkSettings):
+    task: ClassVar[Literal["images", "text"]]
 
     depth: PositiveInt
     width: PositiveInt
     heads: PositiveInt
+    components: dict[str, Choice] = {}  # noqa: RUF012
+    """By name, those of its network, block and objective that are from extensions."""
+
+    @property
+    def objective_name(self) -> str:
+        raise NotImplementedError
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+
+class DiTArchitecture(NetworkSettings):
+    conditioning: Literal["adaln-zero", "adaln", "cross-attention", "in-context"] = "adaln-zero"
+    """How the timestep and class enter each block."""
+    dropout: Share = 0.0
+    """Dropout on each sublayer's output."""
+    objective: str = "ddpm"
+    """`ddpm`, the paper's diffusion with learned variance; `flow`, which is flow matching; or an extension's."""
+    swiglu: bool = False
+    """SwiGLU in place of the GELU MLP, with as many parameters."""
+    rms_norm: bool = False
+    """RMSNorm with a learned gain in place of LayerNorm."""
+    qk_norm: bool = False
+    """RMSNorm on each head's queries and keys, which guards long runs against divergence."""
+    rotary: bool = False
+    """Rotary positions in two dimensions, as well as the position table."""
+
+
+class DiTConfig(ModelConfig, DiTArchitecture):
+    task = "images"
+
     patch: PositiveInt
     latent_size: PositiveInt = 32
     classes: PositiveInt = 1000
-    conditioning: Conditioning = "adaln-zero"
-    dropout: float = Field(0.0, ge=0, lt=1)
-    objective: Objective = "ddpm"
-    swiglu: bool = False
-    rms_norm: bool = False
-    qk_norm: bool = False
-    rotary: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -91,52 +115,5 @@ class DiTConfig(BaseModel):
         return self.patches + (2 if self.conditioning == "in-context" else 0)
 
     @property
-    def output_channels(self) -> int:
-        """DDPM's network gives a variance value beside each noise estimate."""
-        return LATENT_CHANNELS * (2 if self.objective == "ddpm" else 1)
-
-    @property
-    def gflops(self) -> float:
-        """10^9 multiply-adds in one forward pass, as the paper counts: linear layers and the attention products."""
-        d, ends = self.width, self.patches * self.patch**2 * (LATENT_CHANNELS + self.output_channels)
-        condition = TIME_FEATURES + d + (2 * d if self.conditioning.startswith("adaln") else 0)
-        return (self.depth * self._block_products(self.tokens) + (ends + condition) * d) / 1e9
-
-    def routed_gflops(self, routing: Routing) -> float:
-        saved = self._block_products(self.tokens) - self._block_products(routing.kept)
-        return self.gflops - len(routing.blocks) * saved / 1e9
-
-    def _block_products(self, n: int) -> int:
-        d = self.width
-        conditioning = {
-            "adaln-zero": 6 * d * d,
-            "adaln": 4 * d * d,
-            "cross-attention": (2 * n + 4) * d * d + 4 * n * d,
-            "in-context": 0,
-        }[self.conditioning]
-        return n * d * (4 * d + (2 + self.swiglu) * mlp_width(d, self.swiglu)) + 2 * n * n * d + conditioning
-
-    @property
-    def parameters(self) -> int:
-        d, hidden = self.width, mlp_width(self.width, self.swiglu)
-        linear, norm, gain = d * d + d, 2 * d, d * self.rms_norm
-        block = 4 * linear + (1 + self.swiglu) * hidden * (d + 1) + (hidden + 1) * d
-        block += {
-            "adaln-zero": 6 * linear + 2 * gain + 2 * d // self.heads * self.qk_norm,
-            "adaln": 4 * linear,
-            "cross-attention": 4 * linear + 3 * norm,
-            "in-context": 2 * norm,
-        }[self.conditioning]
-        embeddings = (
-            (self.patch**2 * LATENT_CHANNELS + 1) * d + (TIME_FEATURES + 1) * d + linear + (self.classes + 1) * d
-        )
-        head = self.patch**2 * self.output_channels * (d + 1)
-        head += 2 * linear + gain if self.conditioning.startswith("adaln") else norm
-        return self.depth * block + embeddings + head
-
-    @property
-    def activations(self) -> int:
-        """An upper bound on the values that one example keeps for the backward pass."""
-        per_token = 22 + (5 if self.conditioning == "cross-attention" else 0) + (3 if self.dropout else 0)
-        per_token += 3 * self.swiglu + 4 * self.rms_norm + 6 * self.qk_norm + 2 * self.rotary
-        return (self.depth + 1) * per_token * self.tokens * self.width
+    def objective_name(self) -> str:
+        return self.objective

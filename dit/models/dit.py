@@ -1,18 +1,20 @@
 """The diffusion transformer of Peebles and Xie, "Scalable Diffusion Models with Transformers" (arXiv 2212.09748)."""
 
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dit.kernels.residual_norm import modulate
 from dit.models.base import Transformer
-from dit.models.blocks import BLOCKS, AdaLNZeroBlock, Style
-from dit.models.config import LATENT_CHANNELS, DiTConfig
+from dit.models.blocks import Block, BlockSpec
+from dit.components import find
+from dit.models.config import LATENT_CHANNELS, DiTConfig, Routing
 from dit.models.embeddings import Float32Linear, TimeEmbedding, from_patches, position_table, rotation_2d, to_patches
 from dit.models.layers import LayerNorm, Modulation, PlainNorm, RMSNorm
 from dit.models.routing import Route, through
+from dit.objectives.base import Objective
 
 
 class Head(nn.Module):
@@ -28,14 +30,13 @@ class Head(nn.Module):
         return self.out(modulate(self.norm(h), *self.modulation(condition)) if self.modulated else self.norm(h))
 
 
-class DiT(Transformer):
+class DiT(Transformer, name="dit"):
     config: DiTConfig
     positions: Tensor
     rotation: Tensor | None
 
-    def __init__(self, config: DiTConfig) -> None:
-        super().__init__()
-        self.config = config
+    def __init__(self, config: DiTConfig, settings: Any = None) -> None:
+        super().__init__(config, settings)
         width, side = config.width, config.latent_size // config.patch
         self.patch_embedding = Float32Linear(config.patch**2 * LATENT_CHANNELS, width)
         self.register_buffer("positions", position_table(side, width), persistent=False)
@@ -44,14 +45,11 @@ class DiT(Transformer):
         self.time_embedding = TimeEmbedding(width)
         # Given a table, nn.Embedding skips an initialisation that is slow on `meta`. The last row is the null class.
         self.class_embedding = nn.Embedding.from_pretrained(torch.empty(config.classes + 1, width), freeze=False)
-        style = Style(RMSNorm if config.rms_norm else PlainNorm, qk_norm=config.qk_norm, swiglu=config.swiglu)
-        block = (
-            partial(AdaLNZeroBlock, style=style) if config.conditioning == "adaln-zero" else BLOCKS[config.conditioning]
-        )
-        self.blocks = nn.ModuleList(block(width, config.heads, config.dropout) for _ in range(config.depth))
-        self.head = Head(
-            width, config.patch**2 * config.output_channels, config.conditioning.startswith("adaln"), style.norm
-        )
+        norm = RMSNorm if config.rms_norm else PlainNorm
+        spec = BlockSpec(width, config.heads, config.dropout, norm, qk_norm=config.qk_norm, swiglu=config.swiglu)
+        self.blocks = self.make_blocks(config.conditioning, spec)
+        channels = LATENT_CHANNELS * find(Objective, config.objective, config.components).outputs_per_channel
+        self.head = Head(width, config.patch**2 * channels, config.conditioning.startswith("adaln"), norm)
         if not self.head.out.weight.is_meta:
             self._initialise()
 
@@ -70,15 +68,27 @@ class DiT(Transformer):
         h = through(list(self.blocks), h, condition, self.rotation, route)
         return from_patches(self.head(h[:, : config.patches], condition), config.patch, config.latent_size)
 
+    def example_pass(self, routing: Routing | None = None, **options: Any) -> None:
+        data = {name: x.to(self.positions.device) for name, x in self.blank_data(1).items()}
+        if routing:
+            options["route"] = Route(routing.blocks, data["labels"].new_zeros(1, routing.kept))
+        self(data["latents"], data["labels"], data["labels"], **options)
+
+    def blank_data(self, rows: int) -> dict[str, Tensor]:
+        labels = torch.zeros(rows, dtype=torch.int64)
+        return {"latents": torch.zeros(rows, *self.config.latent_shape), "labels": labels, "conditions": labels}
+
     def _initialise(self) -> None:
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 nn.init.xavier_uniform_(layer.weight)
-                nn.init.zeros_(layer.bias)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
         for embedding in (self.class_embedding, self.time_embedding.up, self.time_embedding.out):
             nn.init.normal_(embedding.weight, std=0.02)
-        # The output starts at 0, and with closed gates every adaLN-Zero block starts as the identity.
-        gates = [block.modulation for block in self.blocks if isinstance(block, AdaLNZeroBlock)]
-        for layer in (*gates, *self.head.children()):
+        for layer in self.modules():
+            if isinstance(layer, Block):
+                layer.init_weights()
+        for layer in self.head.children():  # The output starts at 0.
             if isinstance(layer, nn.Linear):
                 nn.init.zeros_(layer.weight)

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +10,15 @@ from torch.nn import functional as F
 
 from dit.kernels.residual_norm import modulate
 from dit.models.base import Transformer
-from dit.models.blocks import AdaLNZeroBlock, Style
+from dit.models.blocks import Block, BlockSpec
 from dit.models.embeddings import Float32Linear, TimeEmbedding, rotation
-from dit.models.langdit_config import PLAID_LEVEL_FEATURES, LangDiTConfig
+from dit.models.langdit_config import LangDiTConfig
 from dit.models.layers import Modulation, RMSNorm
-from dit.models.logits import Logits, Vocabulary
+from dit.models.logits import LOGITS_AT_ONCE, Logits, Vocabulary
 from dit.models.schedules import GumbelSchedule, MonotoneSchedule, alpha_sigma
+
+PLAID_LEVEL_FEATURES = 64
+_BYTES_PER_LOGIT = 16
 
 
 class LangFlowInput(nn.Module):
@@ -49,14 +53,14 @@ class PlaidInput(nn.Module):
 
 
 class Head(nn.Module):
-    def __init__(self, config: LangDiTConfig, style: Style) -> None:
+    def __init__(self, config: LangDiTConfig, spec: BlockSpec) -> None:
         super().__init__()
-        self.norm = style.norm(config.width)
+        self.norm = spec.norm(config.width)
         self.modulation = Modulation(config.width, 2, config.condition_width)
         self.out = nn.Linear(config.width, config.vocabulary)
 
     def forward(self, h: Tensor, condition: Tensor) -> Tensor:
-        """What `out` is still to be applied to."""
+        """Return the features to which `out` is still to be applied."""
         return modulate(self.norm(h), *self.modulation(condition))
 
 
@@ -73,23 +77,24 @@ class Calibration(nn.Module):
 
 
 class LangDiT(Transformer):
-    config: LangDiTConfig
+    """A subclass for each formulation supplies the input layer, the noise schedule and the form of the logits."""
 
-    def __init__(self, config: LangDiTConfig) -> None:
-        super().__init__()
-        self.config = config
-        plaid = config.formulation == "plaid"
+    config: LangDiTConfig
+    Input: type[nn.Module]
+    joins_shortcut: bool
+    """Whether the shortcut shares the head's matmul, and so its precision."""
+
+    def __init__(self, config: LangDiTConfig, settings: Any = None) -> None:
+        super().__init__(config, settings)
         norm = RMSNorm if config.rms_norm else partial(nn.LayerNorm, eps=1e-5, bias=False)
-        style = Style(norm, config.condition_width, attention_bias=False, qk_norm=config.qk_norm)
+        spec = BlockSpec(config.width, config.heads, config.dropout, norm, config.condition_width, False, config.qk_norm)
         self.embedding = nn.Parameter(torch.empty(config.vocabulary, config.code_width))
-        self.input = (PlaidInput if plaid else LangFlowInput)(config)
+        self.input = self.Input(config)
         self.time_embedding = TimeEmbedding(config.condition_width)
-        self.blocks = nn.ModuleList(
-            AdaLNZeroBlock(config.width, config.heads, config.dropout, style) for _ in range(config.depth)
-        )
-        self.head = Head(config, style)
+        self.blocks = self.make_blocks("adaln-zero", spec)
+        self.head = Head(config, spec)
         self.calibration = Calibration(config) if config.calibrate_shortcut else None
-        self.schedule = MonotoneSchedule() if plaid else GumbelSchedule(*config.gumbel_start)
+        self.schedule: Any = self._make_schedule()
         if not self.embedding.is_meta:
             self._initialise()
 
@@ -114,34 +119,72 @@ class LangDiT(Transformer):
         if self.calibration:
             coefficient = coefficient * self.calibration(condition)
         shortcut = coefficient.float().view(-1, 1, 1) * z
-        if config.formulation == "plaid":
-            return Logits(vocabulary, features, shortcut)
-        return Logits(vocabulary, torch.cat([features, shortcut.to(features.dtype)], dim=-1))
+        if self.joins_shortcut:
+            return Logits(vocabulary, torch.cat([features, shortcut.to(features.dtype)], dim=-1))
+        return Logits(vocabulary, features, shortcut)
 
     def codes(self, tokens: Tensor) -> Tensor:
-        """C[x], which always trains the embedding."""
+        """Return C[x]. Its gradient always reaches the embedding."""
         return self._on_sphere(F.embedding(tokens, self.embedding))
 
     def vocabulary(self) -> Vocabulary:
         codebook = self._on_sphere(self.embedding.detach() if self.config.detach_shortcut else self.embedding)
-        joined, out = self.config.formulation == "langflow", self.head.out
-        return Vocabulary.of(out.weight, out.bias, codebook, joined=joined, tuning=self.tuning)
+        out = self.head.out
+        return Vocabulary.of(out.weight, out.bias, codebook, joined=self.joins_shortcut, execution=self.execution)
+
+    def example_pass(self, **options: Any) -> None:
+        z = self.embedding.new_zeros(1, self.config.length, self.config.code_width)
+        self(z, z.new_zeros(1))
+
+    def blank_data(self, rows: int) -> dict[str, Tensor]:
+        return {"tokens": torch.zeros(rows, self.config.length, dtype=torch.int64)}
+
+    def workspace_bytes(self) -> int:
+        """It holds a chunk of logits, and float32 copies of the codebook and of the head's gradient."""
+        config = self.config
+        return _BYTES_PER_LOGIT * (LOGITS_AT_ONCE["cuda"] + config.vocabulary * (config.width + config.code_width))
 
     def float32_names(self) -> list[str]:
-        """Near 4.7, bf16 moves in steps of 0.03, which no schedule could learn in. Plaid's codes are few and fine."""
-        schedule = [f"schedule.{name}" for name, _ in self.schedule.named_parameters()]
-        return schedule + ["embedding"] * (self.config.formulation == "plaid")
+        """Near 4.7, bf16 moves in steps of 0.03, in which no schedule could learn."""
+        return [f"schedule.{name}" for name, _ in self.schedule.named_parameters()]
 
     def _on_sphere(self, rows: Tensor) -> Tensor:
         return self.config.radius * F.normalize(rows.float(), dim=-1)
 
+    def _make_schedule(self) -> nn.Module:
+        raise NotImplementedError
+
     def _initialise(self) -> None:
         """Other layers keep PyTorch's default. The model starts as the exact posterior under a uniform prior."""
-        if self.config.formulation == "plaid":
-            self.embedding.data = F.normalize(torch.randn_like(self.embedding), dim=-1)
-        else:
-            nn.init.uniform_(self.embedding, -(self.config.width**-0.5), self.config.width**-0.5)
-        modulations = [layer for layer in self.modules() if isinstance(layer, Modulation)]
-        for layer in (*modulations, self.head.out, *([self.calibration.out] if self.calibration else [])):
+        for layer in (self.head.modulation, self.head.out, *([self.calibration.out] if self.calibration else [])):
             nn.init.zeros_(layer.weight)
             nn.init.zeros_(layer.bias)
+        for block in self.modules():
+            if isinstance(block, Block):
+                block.init_weights()
+
+
+class LangFlowDiT(LangDiT, name="langflow-dit"):
+    Input, joins_shortcut = LangFlowInput, True
+
+    def _make_schedule(self) -> nn.Module:
+        return GumbelSchedule(*self.config.gumbel_start)
+
+    def _initialise(self) -> None:
+        nn.init.uniform_(self.embedding, -(self.config.width**-0.5), self.config.width**-0.5)
+        super()._initialise()
+
+
+class PlaidDiT(LangDiT, name="plaid-dit"):
+    Input, joins_shortcut = PlaidInput, False
+
+    def float32_names(self) -> list[str]:
+        """Plaid's codes have few features, and need finer steps than bf16 has."""
+        return [*super().float32_names(), "embedding"]
+
+    def _make_schedule(self) -> nn.Module:
+        return MonotoneSchedule()
+
+    def _initialise(self) -> None:
+        self.embedding.data = F.normalize(torch.randn_like(self.embedding), dim=-1)
+        super()._initialise()

@@ -5,20 +5,20 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dit.execution import Tunable
+from dit.execution import HasExecution
 from dit.kernels import query_key
 from dit.kernels.activation import activated
 from dit.kernels.attention import attend
 from dit.kernels.fp8 import Operand, linear
 from dit.kernels.query_key import by_head, queries_keys_values
-from dit.models.config import mlp_width
+from dit.models.config import MLP_RATIO
 
 LayerNorm = partial(nn.LayerNorm, eps=1e-6)
 PlainNorm = partial(nn.LayerNorm, eps=1e-6, elementwise_affine=False)
 RMSNorm = partial(nn.RMSNorm, eps=1e-6)
 
 
-class SelfAttention(nn.Module, Tunable):
+class SelfAttention(nn.Module, HasExecution):
     def __init__(self, width: int, heads: int, *, bias: bool = True, qk_norm: bool = False) -> None:
         super().__init__()
         self.heads, self.qk_norm = heads, qk_norm
@@ -29,9 +29,9 @@ class SelfAttention(nn.Module, Tunable):
 
     def forward(self, x: Operand, rotation: Tensor | None = None) -> Tensor:
         gains = (self.query_norm.weight, self.key_norm.weight) if self.qk_norm else None
-        qkv = linear(x, self.qkv.weight, self.qkv.bias, self.tuning.fp8)
-        mixed = attend(*queries_keys_values(qkv, self.heads, gains, rotation, self.tuning))
-        return linear(mixed, self.out.weight, self.out.bias, self.tuning.fp8)
+        qkv = linear(x, self.qkv.weight, self.qkv.bias, self.execution.fp8)
+        mixed = attend(*queries_keys_values(qkv, self.heads, gains, rotation, self.execution))
+        return linear(mixed, self.out.weight, self.out.bias, self.execution.fp8)
 
 
 class CrossAttention(nn.Module):
@@ -45,7 +45,12 @@ class CrossAttention(nn.Module):
         return self.out(attend(*(by_head(part, self.heads) for part in parts)))
 
 
-class MLP(nn.Module, Tunable):
+def mlp_width(width: int, gated: bool) -> int:
+    """SwiGLU has three matrices for two, so it takes two thirds of the width, to the nearest multiple of 16."""
+    return 16 * max(1, round(MLP_RATIO * width / 24)) if gated else MLP_RATIO * width
+
+
+class MLP(nn.Module, HasExecution):
     """`gated` makes it SwiGLU."""
 
     def __init__(self, width: int, gated: bool = False) -> None:
@@ -55,8 +60,8 @@ class MLP(nn.Module, Tunable):
         self.down = nn.Linear(hidden, width)
 
     def forward(self, x: Operand) -> Tensor:
-        hidden = activated(x, self.up.weight, self.up.bias, self.gated, self.tuning)
-        return linear(hidden, self.down.weight, self.down.bias, self.tuning.fp8)
+        hidden = activated(x, self.up.weight, self.up.bias, self.gated, self.execution)
+        return linear(hidden, self.down.weight, self.down.bias, self.execution.fp8)
 
 
 class Modulation(nn.Linear):

@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from dit.execution import Tuning
+from dit.execution import Execution
 from dit.kernels.cross_entropy import ChunkedCrossEntropy
 from dit.kernels.vocabulary import KERNELS, grad_and_surprisal, softmax, softmax_and_entropy
 
-LOGITS_AT_ONCE = {"cuda": 400_000_000, "cpu": 32_000_000}
+LOGITS_AT_ONCE = {"cuda": 400_000_000, "cpu": 32_000_000, "meta": 2**62}
 _MOST_KEPT_LOGITS = 128_000_000
-_ALIGNMENT = 64  # products are much slower with an odd number of words
+_ALIGNMENT = 64  # matmuls are much slower with an odd number of words
 _IMPOSSIBLE = -1e30
 
 
@@ -33,11 +33,11 @@ class Vocabulary:
     bias: Tensor
     codebook: Tensor
     trained_columns: int
-    tuning: Tuning
+    execution: Execution
 
     @classmethod
-    def of(cls, weight: Tensor, bias: Tensor, codebook: Tensor, *, joined: bool, tuning: Tuning) -> Self:
-        """`joined` makes one product of two, [h ; coefficient z] [W ; C]^T, with the shortcut in the weights' type."""
+    def of(cls, weight: Tensor, bias: Tensor, codebook: Tensor, *, joined: bool, execution: Execution) -> Self:
+        """`joined` makes one matmul of two, [h ; coefficient z] [W ; C]^T, with the shortcut in the weights' type."""
         size, width = weight.shape
         padding = -size % _ALIGNMENT
         if joined:
@@ -45,7 +45,7 @@ class Vocabulary:
             width += codebook.shape[1] * codebook.requires_grad
             weight = torch.cat([weight, codebook], dim=1)
         matrix, codebook = (F.pad(rows, (0, 0, 0, padding)) for rows in (weight, codebook))
-        return cls(size, matrix, F.pad(bias, (0, padding), value=_IMPOSSIBLE), codebook, width, tuning)
+        return cls(size, matrix, F.pad(bias, (0, padding), value=_IMPOSSIBLE), codebook, width, execution)
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ class Logits:
         if self.shortcut is not None or not torch.is_grad_enabled():
             (surprisal,) = self._by_chunks(_surprisal, tokens)
             return surprisal.mean(), surprisal.detach()
-        kernel = _compiled(grad_and_surprisal) if vocabulary.tuning.compile else grad_and_surprisal
-        kernel = KERNELS[grad_and_surprisal] if vocabulary.tuning.kernels else kernel
+        kernel = _compiled(grad_and_surprisal) if vocabulary.execution.compile else grad_and_surprisal
+        kernel = KERNELS[grad_and_surprisal] if vocabulary.execution.kernels else kernel
         inputs = (self.features.flatten(0, 1), vocabulary.matrix, vocabulary.bias, tokens.flatten())
         mean, surprisal = ChunkedCrossEntropy.apply(*inputs, vocabulary.trained_columns, self._chunk_tokens, kernel)
         return mean, surprisal.view(tokens.shape)
@@ -94,7 +94,7 @@ class Logits:
         return replace(self, trains_codebook=(~rows)[:, None].expand(self.features.shape[:2]))
 
     def _kernel(self, plain: Callable) -> Callable:
-        return KERNELS[plain] if self.vocabulary.tuning.kernels and not torch.is_grad_enabled() else plain
+        return KERNELS[plain] if self.vocabulary.execution.kernels and not torch.is_grad_enabled() else plain
 
     @property
     def _chunk_tokens(self) -> int:
@@ -104,7 +104,7 @@ class Logits:
         """Unless there are few logits in all, a backward pass makes each chunk's again."""
         vocabulary, shape = self.vocabulary, self.features.shape[:2]
         weights = (vocabulary.matrix, vocabulary.bias, vocabulary.codebook)
-        run: Callable = _compiled(_reduce_chunk) if vocabulary.tuning.compile else _reduce_chunk
+        run: Callable = _compiled(_reduce_chunk) if vocabulary.execution.compile else _reduce_chunk
         by_token = [
             x if x is None else x.flatten(0, 1) for x in (self.features, self.shortcut, self.trains_codebook, tokens)
         ]

@@ -4,13 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dit.models.langdit_config import PLAID_SCHEDULE_UNITS
-
 QUANTILE_CUTOFF = 1e-5
+PLAID_SCHEDULE_UNITS = 1024
 
 
 def alpha_sigma(gamma: Tensor) -> tuple[Tensor, Tensor]:
-    """Of z = alpha x + sigma eps, shaped to multiply (batch, length, features)."""
+    """Return the factors of z = alpha x + sigma eps, shaped to multiply (batch, length, features)."""
     gamma = gamma.view(-1, 1, 1)
     return (-gamma).sigmoid().sqrt(), gamma.sigmoid().sqrt()
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dit.errors import WeightsError
-from dit.execution import Tuning
+from dit.execution import Execution
 from dit.kernels.float32 import exact_float32
 from dit.kernels.winograd import use_winograd
 from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT
@@ -48,7 +48,7 @@ class VAE:
         device: torch.device,
         *,
         mixed: bool,
-        tuning: Tuning = Tuning(),
+        execution: Execution = Execution(),
         batch: int | None = None,
         keeps_nan: bool = False,
     ) -> None:
@@ -66,11 +66,11 @@ class VAE:
             half.to(device, self.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
             if mixed and device.type == "cpu":
                 mix_precision(half)
-            elif tuning.kernels:
+            elif execution.kernels:
                 fuse_norms(half)
             elif device.type == "cpu":
                 use_winograd(half)
-            if tuning.compile and device.type == "cuda":  # a CPU's compiled group norm is slower than the plain one
+            if execution.compile and device.type == "cuda":  # a CPU's compiled group norm is slower than the plain one
                 half.compile(dynamic=False)
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 

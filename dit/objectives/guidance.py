@@ -22,7 +22,7 @@ class Guidance(NamedTuple):
     channels: int = 3
     null_label: int = 0
     interval: tuple[float, float] = (0.0, 1.0)
-    """Of the way from noise at 0 to the data at 1. Outside it, a step is unguided and makes no null call."""
+    """Progress runs from noise at 0 to the data at 1. Outside this, a step is unguided and makes no null call."""
 
     def at(self, progress: float, model: Denoiser) -> Denoiser:
         is_inside = self.interval[0] <= progress <= self.interval[1]

@@ -1,56 +1,47 @@
-"""What the two text formulations share: a batch, and self-conditioning."""
+"""What the text objectives share: the shortcut's warm-up, self-conditioning and a bound on the likelihood."""
 
-from typing import NamedTuple, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from dit.batch import Batch
 from dit.models.langdit import LangDiT
 from dit.models.logits import Vocabulary
+from dit.objectives.base import Objective
+from dit.objectives.text_settings import TextObjectiveSettings
 from dit.randomness import RowRandom
 
 
-class TextBatch(NamedTuple):
-    """Consecutive rows of one global batch. Every field has a value for each row."""
-
-    tokens: Tensor
-    positions: Tensor
-    """In the global batch."""
-    steps: Tensor
-    keys: Tensor
-    step_keys: Tensor
-    """The same for all rows of a step."""
+class TextObjective(Objective):
+    task, Settings = "text", TextObjectiveSettings
+    likelihood_steps: ClassVar[int]
+    likelihood_has_modes: ClassVar[bool] = False
 
     @classmethod
-    def of(cls, tokens: Tensor, first: int, step: int, global_batch: int, *context: int | str) -> Self:
-        positions, steps = first + torch.arange(len(tokens)), torch.full((len(tokens),), step)
-        keys = RowRandom.of(steps * global_batch + positions, *context).keys
-        return cls(tokens, positions, steps, keys, RowRandom.of(steps, *context, "step").keys)
+    def complete_config(cls, values: dict[str, Any], settings: Any) -> dict[str, Any]:
+        """Add the codes' width and radius to a config's values, and refuse what does not suit this objective."""
+        raise NotImplementedError
 
-    @property
-    def random(self) -> RowRandom:
-        return RowRandom(self.keys)
+    def negative_log_likelihood(self, model: Any, tokens: Tensor, random: RowRandom, steps: int, mode: Any) -> Tensor:
+        """Return a bound in nats for each sequence."""
+        raise NotImplementedError
 
-    @property
-    def shared_random(self) -> RowRandom:
-        return RowRandom(self.step_keys)
+    def shortcut_share(self, batch: Batch) -> Tensor | float:
+        steps = self.settings.shortcut_warmup
+        return ((batch["steps"][0] + (steps == 0)) / max(1, steps)).clamp(max=1) if self.training else 1.0
 
-    def shortcut_warmup(self, steps: int) -> Tensor:
-        return ((self.steps[0] + (steps == 0)) / max(1, steps)).clamp(max=1)
-
-    def self_conditioned(self, every: int) -> Tensor:
-        """One row in `every`, from a random offset. Unlike a coin for each row, that bounds how many a batch has."""
-        return (self.positions + self.shared_random.integers("self-conditioning", every)) % every == 0
-
-    def split(self, rows: int) -> list["TextBatch"]:
-        return [TextBatch(*parts) for parts in zip(*(tensor.split(rows) for tensor in self), strict=True)]
+    def self_conditioned(self, batch: Batch) -> tuple[Tensor, int]:
+        """Choose one row in `every`, or in eval mode all. Unlike a coin for each row, that bounds their number."""
+        every = self.settings.self_conditioning_every if self.training else 1
+        return (batch["positions"] + batch.shared_random.integers("self-conditioning", every)) % every == 0, every
 
 
 @torch.no_grad()
 def bootstrap(
     model: LangDiT, z: Tensor, gamma: Tensor, vocabulary: Vocabulary, warmup: Tensor | float, chosen: Tensor, every: int
 ) -> Tensor:
-    """u: the model's own first guess on the chosen rows, and zero on the others.
+    """Return u: the model's own first guess on the chosen rows, and zero on the others.
 
     The call always takes the same number of rows, or CUDA graphs would break and ZeRO-3 would deadlock.
     """

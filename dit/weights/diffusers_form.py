@@ -50,7 +50,8 @@ def config_of(model: DiTConfig | LangDiTConfig) -> dict[str, Any]:
         raise WeightsError("diffusers has no model like LangDiT, so this one cannot be exported.")
     lacking = [name for name in BLOCK_SWITCHES if getattr(model, name)]
     lacking += [f"{model.conditioning} conditioning"] * (model.conditioning != "adaln-zero")
-    lacking += ["flow matching"] * (model.objective == "flow")
+    lacking += [{"flow": "flow matching"}.get(model.objective, model.objective)] * (model.objective != "ddpm")
+    lacking += filter(None, (model.network, model.block))
     lacking += [f"over {NULL_LABEL} classes"] * (model.classes > NULL_LABEL)
     if lacking:
         raise WeightsError(
@@ -63,7 +64,7 @@ def config_of(model: DiTConfig | LangDiTConfig) -> dict[str, Any]:
         "patch_size": model.patch,
         "sample_size": model.latent_size,
         "num_embeds_ada_norm": model.classes,
-        "out_channels": model.output_channels,
+        "out_channels": 2 * LATENT_CHANNELS,
         "attention_bias": True,
         "norm_elementwise_affine": False,
         "norm_eps": 1e-6,

@@ -1,16 +1,17 @@
-"""One door for every weight format."""
+"""Loads weights of every format."""
 
 import hashlib
+from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
+from dit.components import Extension, create
 from dit.errors import WeightsError
-from dit.models.dit import DiT
-from dit.models.families import build
-from dit.models.langdit import LangDiT
+from dit.models.building import build
+from dit.objectives.base import objective_of
 from dit.weights import authors, diffusers_form, langflow
 from dit.weights.native import (
     GPT2_VOCABULARY,
@@ -18,6 +19,7 @@ from dit.weights.native import (
     Description,
     Tokens,
     check_choice,
+    check_extensions,
     damaged,
     describe,
     weights_file,
@@ -25,13 +27,14 @@ from dit.weights.native import (
 
 
 class Loaded(NamedTuple):
-    model: DiT | LangDiT
+    model: Any
+    objective: Any
     description: Description
     file: Path
     sha256: str
 
 
-def load_weights(path: Path, *, step: int | None = None, ema: bool = True, heads: int | None = None) -> Loaded:
+def load_weights(path: Path, *, step: int | None = None, ema: bool = True, heads: int | None = None, extensions: Collection[Extension] = ()) -> Loaded:
     file, recorded = weights_file(path, step, ema)
     sha256 = sha256_of(file)
     if recorded not in (None, sha256):
@@ -41,21 +44,24 @@ def load_weights(path: Path, *, step: int | None = None, ema: bool = True, heads
         if METADATA_KEY in metadata:
             description = describe(file, metadata)
         elif langflow.MARK in tensors:
-            config, tensors = langflow.convert(tensors)
-            tokens = Tokens() if config.vocabulary == GPT2_VOCABULARY else None
-            description = Description(model=config, kind="ema", tokens=tokens)
+            text, tensors = langflow.convert(tensors)
+            tokens = Tokens() if text.vocabulary == GPT2_VOCABULARY else None
+            description = Description(model=text, kind="ema", tokens=tokens)
         elif diffusers_form.MARK in tensors:
             description = diffusers_form.describe(file, metadata)
             tensors = diffusers_form.convert(description.model, tensors)
         else:
             description, tensors = authors.read(file, tensors, ema, heads)
-        model = build(description.model, tensors)
+        check_extensions(file, config := description.model, extensions)
+        model, objective = build(config, tensors), create(objective_of(config), config.components, config)
+        own = {name.removeprefix("objective."): x for name, x in tensors.items() if name.startswith("objective.")}
+        objective.load_state_dict(own, strict=False)  # Other programs' files, and format 1's, hold no such state.
     except (KeyError, RuntimeError, ValidationError) as error:
         raise WeightsError(
             f"{file} is not a DiT or LangDiT in our format or its authors': missing or misshapen {error}"
         ) from error
     check_choice(path, description, step, ema)
-    return Loaded(model.eval(), description, file, sha256)
+    return Loaded(model.eval(), objective.eval(), description, file, sha256)
 
 
 def sha256_of(file: Path) -> str:

@@ -4,14 +4,16 @@ Each file carries its `Description`, so it still loads when it is copied away fr
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from pathlib import PurePath
 from typing import BinaryIO, Literal, Protocol, Self
 
 from pydantic import BaseModel
 
+from dit.components import Choice, Extension
 from dit.errors import WeightsError
-from dit.models.config import DiTConfig
+from dit.models.config import DiTConfig, ModelConfig
 from dit.models.langdit_config import LangDiTConfig
 
 FORMAT_VERSION = 2
@@ -48,24 +50,24 @@ class PathLike(Protocol):
 
 
 class Latents(BaseModel, frozen=True):
-    """What a model was trained on, as far as sampling must know."""
+    """What sampling must know of the latents that a model was trained on."""
 
     vae: str = DEFAULT_VAE
     encoder: str | None = None
-    """A fingerprint of the VAE's."""
+    """A fingerprint of the VAE's encoder."""
     scale: float = LATENT_SCALE
     unseen_labels: tuple[int, ...] = ()
     """Labels never trained: the rest of ImageNet's for a subset of it, and the null label without label dropout."""
     class_names: str | None = None
-    """A fingerprint of them."""
+    """A fingerprint of the classes' names."""
 
 
 class Tokens(BaseModel, frozen=True):
-    """The same for text."""
+    """What sampling must know of the tokens that a model was trained on."""
 
     tokenizer: str = DEFAULT_TOKENIZER
     fingerprint: str | None = None
-    """Of its table of tokens."""
+    """A hash of the tokenizer's table of tokens."""
     packing: Literal["crops", "wrapped"] = "wrapped"
 
     def are_of(self, tokenizer: str, fingerprint: str | None) -> bool:
@@ -80,7 +82,7 @@ class Description(BaseModel, frozen=True):
     latents: Latents = Latents()
     tokens: Tokens | None = None
     trained_in_fp8: bool = False
-    """For any of its steps."""
+    """Whether any of its steps was computed in fp8."""
 
 
 def describe(file: PathLike, metadata: dict[str, str]) -> Description:
@@ -91,7 +93,7 @@ def describe(file: PathLike, metadata: dict[str, str]) -> Description:
 
 
 def read_metadata(file: PathLike, stream: BinaryIO) -> dict[str, str]:
-    """From the head of a safetensors file. The library reads only local files."""
+    """Parse the header of a safetensors file, as the library reads only local files."""
     try:
         length = int.from_bytes(stream.read(8), "little")
         return json.loads(stream.read(min(length, _LONGEST_HEADER)))["__metadata__"]
@@ -108,6 +110,22 @@ def check_choice(path: PathLike, description: Description, step: int | None, ema
         raise WeightsError(f"{path} holds only EMA weights, not the raw ones.")
     if step is not None and step != description.step:
         raise WeightsError(f"{path} is not of step {step}. To pick a step, give the run's folder.")
+
+
+def check_extensions(file: PathLike, config: ModelConfig, given: Collection[Extension]) -> None:
+    """Weights only name the code that they need. It runs if the user has named it too."""
+    for name, choice in config.components.items():
+        if choice.sha256 not in {extension.sha256 for extension in given}:
+            copy = recorded_copy(file.parent.parent.parent, choice)
+            raise WeightsError(
+                f"{file} needs `{name}` from {choice.file}, as that was in training, and weights never run code. "
+                + (f"The run has a copy. If you trust it, name {copy}" if copy.is_file() else "Name that file")
+                + " in `extensions`, or after --extensions."
+            )
+
+
+def recorded_copy[Place: PathLike](run: Place, choice: Choice) -> Place:
+    return run / "extensions" / f"{choice.sha256[:8]}-{PurePath(choice.file).name}"
 
 
 def checkpoint_folder[Place: PathLike](run: Place, step: int) -> Place:
@@ -148,7 +166,7 @@ def weights_file[Place: PathLike](path: Place, step: int | None, ema: bool) -> t
 
 
 def _recorded_beside(file: PathLike) -> str | None:
-    """In a checkpoint's manifest, or an export's. Other programs call their files manifest.json too."""
+    """Find its hash in a checkpoint's or an export's manifest. Other programs write a manifest.json too."""
     for folder, name in ((file.parent, file.name), (file.parent.parent, f"{file.parent.name}/{file.name}")):
         with suppress(OSError, ValueError, LookupError, TypeError):
             manifest = json.loads((folder / "manifest.json").read_bytes())

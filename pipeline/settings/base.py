@@ -15,6 +15,7 @@ from pydantic import (
     field_validator,
 )
 
+from dit.settings import Settings as Settings
 from infra.errors import UserError
 from infra.storage.files import Location, locate
 from pipeline.settings.yaml_file import line_of, read_yaml
@@ -26,26 +27,6 @@ _OTHER_TOOLS_NAMES = {
     "epochs": "steps",
     "image_size": "size",
 }
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
-
-    @field_validator("*", mode="wrap")
-    @classmethod
-    def _no_truth_as_number(cls, value: Any, convert: Callable[[Any], Any]) -> Any:
-        converted = convert(value)
-        if isinstance(value, bool) and not isinstance(converted, bool):
-            raise ValueError("it should be a number")
-        return converted
-
-    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
-        """Without defaults. A Slurm job is named by this, and must be found again after an upgrade adds a setting."""
-        return ((name, value) for name, value in self if value != type(self).model_fields[name].default)
-
-    def given(self, section: type[BaseModel] | None = None) -> dict[str, Any]:
-        """Only the values that someone set, as a layer for `merge`; with `section`, only those that it has too."""
-        return self.model_dump(exclude_unset=True, include=set(section.model_fields) if section else None)
 
 
 def _local_path(value: Any) -> Any:

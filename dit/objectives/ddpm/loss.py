@@ -1,33 +1,36 @@
 """The hybrid loss: squared error trains the noise estimate, and the variational bound trains the variance."""
 
 import math
-from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from dit.objectives.ddpm.chain import Chain
-from dit.objectives.guidance import Denoiser, drop_labels
-from dit.randomness import RowRandom
+from dit.objectives.ddpm.chain import TRAINING_STEPS, Chain
+from dit.objectives.guidance import Denoiser
+from dit.batch import Batch
+from dit.objectives.base import Objective, Terms
 
 
-@dataclass(frozen=True)
-class DDPMLoss:
-    """The training objective: a uniform step, fresh noise, and now and then the null label in place of the true one."""
+class DDPM(Objective, name="ddpm"):
+    """The network gives a variance value beside each noise estimate. Steps are drawn uniformly."""
 
-    chain: Chain
-    null_label: int
-    label_dropout: float
+    outputs_per_channel = 2
 
-    def __call__(self, model: Denoiser, x0: Tensor, y: Tensor, random: RowRandom) -> dict[str, Tensor]:
-        t = random.integers("timestep", self.chain.steps)
-        y = drop_labels(y, self.label_dropout, self.null_label, random)
-        mse, vb = loss_terms(model, self.chain, x0, y, t, random.normal("noise", x0.shape[1:]))
+    def forward(self, model: Denoiser, batch: Batch) -> Terms:
+        x0, random = batch["latents"], batch.random
+        t, eps = random.integers("timestep", TRAINING_STEPS), random.normal("noise", x0.shape[1:])
+        mse, vb = loss_terms(model, _training_chain(x0.device), x0, batch["conditions"], t, eps)
         return {"loss": (mse + vb).mean(), "mse": mse.mean(), "vb": vb.mean()}
 
 
+@cache
+def _training_chain(device: torch.device) -> Chain:
+    return Chain(device=device)
+
+
 def loss_terms(model: Denoiser, chain: Chain, x0: Tensor, y: Tensor, t: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
-    """Per example: the mean squared error, and this step's term of the bound in bits per value."""
+    """Return for each example the mean squared error, and this step's term of the bound in bits per value."""
     xt = chain.diffuse(x0, eps, t)
     eps_estimate, v = model(xt, t, y).chunk(2, dim=1)
     mse = (eps_estimate - eps).square().flatten(1).mean(1)

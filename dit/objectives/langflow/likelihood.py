@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dit.models.langdit import LangDiT
-from dit.models.schedules import GumbelSchedule, alpha_sigma
+from dit.models.schedules import alpha_sigma
 from dit.randomness import RowRandom
 
 Mode = Literal["total", "frozen", "none"]
@@ -15,8 +15,7 @@ Mode = Literal["total", "frozen", "none"]
 
 @torch.no_grad()
 def negative_log_likelihood(model: LangDiT, tokens: Tensor, random: RowRandom, steps: int, mode: Mode) -> Tensor:
-    """In nats for each sequence. Heun's method: Euler steps give a value below the entropy of the source."""
-    assert isinstance(model.schedule, GumbelSchedule)
+    """Return nats for each sequence, by Heun's method. Euler steps give a value below the entropy of the source."""
     gammas = model.schedule.level(torch.linspace(0, 1, steps + 1, dtype=torch.float64, device=tokens.device))
     vocabulary, codes = model.vocabulary(), model.codes(tokens)
 

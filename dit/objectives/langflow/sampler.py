@@ -8,10 +8,21 @@ from torch import Tensor
 from dit.models.langdit import LangDiT
 from dit.models.logits import Logits
 from dit.models.schedules import QUANTILE_CUTOFF, GumbelSchedule, alpha_sigma
+from dit.objectives.base import Request, Sampler
+from dit.objectives.langflow.loss import LangFlow
+
+
+class Euler(Sampler, name="euler"):
+    """No token is ever drawn from a distribution: the last call's argmax is taken."""
+
+    for_objective, aliases = LangFlow.name, ("ddim",)
+
+    def __call__(self, model: LangDiT, z: Tensor, request: Request) -> Tensor:
+        return sample(model, z, levels(model.schedule, request.steps), request.temperature)[0].argmax()
 
 
 def levels(schedule: GumbelSchedule, calls: int) -> Tensor:
-    """From the noisiest down, evenly in quantile."""
+    """Return levels from the noisiest down, evenly spaced in quantile."""
     ends = (1 - QUANTILE_CUTOFF, QUANTILE_CUTOFF)
     return schedule.level(torch.linspace(*ends, calls, dtype=torch.float64, device=schedule.location.device))
 

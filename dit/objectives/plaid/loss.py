@@ -1,23 +1,28 @@
 """The negative variational bound, in nats a token: reconstruction + diffusion + prior."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dit.models.langdit import LangDiT
-from dit.models.schedules import MonotoneSchedule, alpha_sigma
-from dit.objectives.text import TextBatch, bootstrap
+from dit.batch import Batch
+from dit.errors import ComponentError
+from dit.models.langdit import LangDiT, PlaidDiT
+from dit.models.schedules import alpha_sigma
+from dit.objectives.base import GroupOptions, Terms
+from dit.objectives.text import TextObjective, bootstrap
+from dit.objectives.text_settings import PlaidSettings
 from dit.randomness import RowRandom
 
 MOMENTS = ("reconstruction", "_reconstruction_square", "diffusion", "_diffusion_square")
 _MOMENT_DECAY = 0.997
 _EVALUATION_SHARE = 8
+_CODE_WIDTH, _RATE_FACTOR = 16, 1e-2 / 3e-4
+_LANGFLOW_ONLY = ("detach_shortcut", "calibrate_shortcut")
 
 
-class Terms(NamedTuple):
-    """For each row, in float64."""
+class RowTerms(NamedTuple):
+    """Each has a float64 value for every row."""
 
     reconstruction: Tensor
     diffusion: Tensor
@@ -26,10 +31,9 @@ class Terms(NamedTuple):
 
 def row_terms(
     model: LangDiT, tokens: Tensor, t: Tensor, noise: Tensor, chosen: Tensor, every: int, warmup: Tensor | float = 1.0
-) -> Terms:
-    """Each term as if the row were drawn for it. The `chosen` rows are self-conditioned, and train the network only."""
+) -> RowTerms:
+    """Compute each term as if the row were drawn for it. Self-conditioned rows, `chosen`, train only the network."""
     schedule, vocabulary = model.schedule, model.vocabulary()
-    assert isinstance(schedule, MonotoneSchedule)
 
     def spared(x: Tensor) -> Tensor:
         return torch.where(chosen.view(-1, *[1] * (x.ndim - 1)), x.detach(), x)
@@ -51,56 +55,65 @@ def row_terms(
 
     variance, m = spared(schedule.high.double().sigmoid().expand(len(t))), codes.shape[-1]
     prior = 0.5 * ((1 - variance) * model.config.radius**2 + m * (variance - 1 - variance.log()))
-    return Terms(surprisal.mean(1).double(), diffusion, prior)
+    return RowTerms(surprisal.mean(1).double(), diffusion, prior)
 
 
-@dataclass(frozen=True)
-class PlaidLoss:
-    global_batch: int
+class Plaid(TextObjective, name="plaid"):
+    Settings, network, likelihood_steps = PlaidSettings, PlaidDiT.name, 32
     moments: Tensor
-    """Running means of MOMENTS, and last the weight that corrects their bias. It starts as five float64 zeros."""
-    shortcut_warmup: int = 5000
-    self_conditioning_every: int = 4
+    """Running means of MOMENTS, and last the weight that corrects their bias."""
 
-    def __call__(self, model: LangDiT, batch: TextBatch) -> dict[str, Tensor]:
+    def __init__(self, config: Any, settings: Any = None) -> None:
+        super().__init__(config, settings)
+        self.register_buffer("moments", torch.zeros(len(MOMENTS) + 1, dtype=torch.float64))
+
+    def forward(self, model: LangDiT, batch: Batch) -> Terms:
         """The mean of each value over all micro-batches is the global batch's."""
-        total, training = self.global_batch, model.training
-        at_zero = self.reconstruction_rows() if training else max(1, total // _EVALUATION_SHARE)
-        every = self.self_conditioning_every if training else 1
-        warmup = batch.shortcut_warmup(self.shortcut_warmup) if training else 1.0
-
-        reconstructs = batch.positions < at_zero
-        t = ((batch.positions - at_zero + batch.shared_random.uniform("time")) / (total - at_zero)).clamp(min=0)
-        noise = batch.random.normal("noise", (batch.tokens.shape[1], model.config.code_width))
-        terms = row_terms(model, batch.tokens, t, noise, batch.self_conditioned(every), every, warmup)
+        total, tokens = batch.global_batch, batch["tokens"]
+        if total < 2:
+            raise ComponentError("Plaid needs a global batch of at least 2: one row for each of its two terms.")
+        at_zero = self.reconstruction_rows(total) if self.training else max(1, total // _EVALUATION_SHARE)
+        reconstructs = batch["positions"] < at_zero
+        t = ((batch["positions"] - at_zero + batch.shared_random.uniform("time")) / (total - at_zero)).clamp(min=0)
+        noise = batch.random.normal("noise", (tokens.shape[1], model.config.code_width))
+        terms = row_terms(model, tokens, t, noise, *self.self_conditioned(batch), self.shortcut_share(batch))
         shares = (reconstructs.double() * total / at_zero, (~reconstructs).double() * total / (total - at_zero))
         moments = [(share * term**power).mean() for share, term in zip(shares, terms, strict=False) for power in (1, 2)]
-        prior = terms.prior.mean()
-        return {"loss": (moments[0] + moments[2] + prior).float(), "prior": prior} | dict(
-            zip(MOMENTS, moments, strict=True)
-        )
+        prior, named = terms.prior.mean(), dict(zip(MOMENTS, moments, strict=True))
+        return {"loss": (moments[0] + moments[2] + prior).float(), "prior": prior} | named
 
-    def reconstruction_rows(self) -> Tensor:
+    def reconstruction_rows(self, global_batch: int) -> Tensor:
         """Rows go to the two terms in proportion to their standard deviations, which gives the least variance."""
         mean, square = (self.moments[:4] / self.moments[4].clamp(min=1e-30)).view(2, 2).unbind(1)
         deviation = (square - mean**2).clamp(min=0).sqrt()
-        return (self.global_batch * deviation[0] / (deviation.sum() + 1e-8)).round().clamp(1, self.global_batch - 1)
+        return (global_batch * deviation[0] / (deviation.sum() + 1e-8)).round().clamp(1, global_batch - 1)
 
-    def observe(self, moments: Tensor, applied: Tensor) -> None:
-        """Give a step's MOMENTS over the global batch."""
-        moved = self.moments.lerp(torch.cat([moments, moments.new_ones(1)]), 1 - _MOMENT_DECAY)
-        self.moments.copy_(torch.where(applied, moved, self.moments))
+    def update_state(self, means: Terms) -> None:
+        observed = torch.stack([*(means[name] for name in MOMENTS), self.moments.new_ones(())])
+        self.moments.copy_(torch.where(means["applied"], self.moments.lerp(observed, 1 - _MOMENT_DECAY), self.moments))
 
+    def parameter_groups(self, model: LangDiT) -> dict[nn.Parameter, GroupOptions]:
+        factor, schedule = self.settings.schedule_rate_factor or _RATE_FACTOR, model.schedule
+        groups = {weight: GroupOptions(lr_factor=factor) for weight in (*schedule.parameters(), model.embedding)}
+        for endpoint in (schedule.low, schedule.high):
+            groups[endpoint]["weight_decay"] = self.settings.endpoint_decay
+        return groups
 
-@torch.no_grad()
-def negative_log_likelihood(model: LangDiT, tokens: Tensor, random: RowRandom, draws: int) -> Tensor:
-    """In nats for each sequence, from one reconstruction and `draws` evenly spread times, all self-conditioned."""
-    shape, offset = (tokens.shape[1], model.config.code_width), random.uniform("time")
-    everyone = torch.ones_like(offset, dtype=torch.bool)
+    @classmethod
+    def complete_config(cls, values: dict[str, Any], settings: Any) -> dict[str, Any]:
+        if any(getattr(settings, switch) for switch in _LANGFLOW_ONLY):
+            raise ComponentError(f"{' and '.join(_LANGFLOW_ONLY)} do not transfer to Plaid.")
+        return {"code_width": _CODE_WIDTH} | values | {"radius": 1.0} | dict.fromkeys(_LANGFLOW_ONLY, False)
 
-    def at(t: Tensor, purpose: str) -> Terms:
-        return row_terms(model, tokens, t, random.normal(purpose, shape), everyone, 1)
+    @torch.no_grad()
+    def negative_log_likelihood(self, model: Any, tokens: Tensor, random: RowRandom, steps: int, mode: Any) -> Tensor:
+        """It takes one reconstruction and `steps` evenly spread times, all self-conditioned."""
+        shape, offset = (tokens.shape[1], model.config.code_width), random.uniform("time")
+        everyone = torch.ones_like(offset, dtype=torch.bool)
 
-    start = at(torch.zeros_like(offset), "reconstruction")
-    diffusion = sum(at((draw + offset) / draws, f"noise {draw}").diffusion for draw in range(draws)) / draws
-    return (start.reconstruction + diffusion + start.prior) * tokens.shape[1]
+        def at(t: Tensor, purpose: str) -> RowTerms:
+            return row_terms(model, tokens, t, random.normal(purpose, shape), everyone, 1)
+
+        start = at(torch.zeros_like(offset), "reconstruction")
+        diffusion = sum(at((draw + offset) / steps, f"noise {draw}").diffusion for draw in range(steps)) / steps
+        return (start.reconstruction + diffusion + start.prior) * tokens.shape[1]

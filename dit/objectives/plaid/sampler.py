@@ -9,7 +9,26 @@ from torch import Tensor
 from dit.models.langdit import LangDiT
 from dit.models.logits import Logits
 from dit.models.schedules import alpha_sigma
+from dit.objectives.base import Request, Sampler
 from dit.objectives.langflow.sampler import euler_step
+from dit.objectives.plaid.loss import Plaid
+
+
+class Ancestral(Sampler, name="ancestral"):
+    for_objective, aliases = Plaid.name, ("ddpm",)
+
+    def __call__(self, model: LangDiT, z: Tensor, request: Request) -> Tensor:
+        def noise(step: int) -> Tensor:
+            return request.random.normal(f"step {step}", z.shape[1:])
+
+        return sample(model, z, request.steps, noise, request.temperature).argmax()
+
+
+class Euler(Sampler, name="euler"):
+    for_objective, aliases = Plaid.name, ("ddim",)
+
+    def __call__(self, model: LangDiT, z: Tensor, request: Request) -> Tensor:
+        return sample(model, z, request.steps, None, request.temperature).argmax()
 
 
 def ancestral_step(z: Tensor, estimate: Tensor, gamma: Tensor, next_gamma: Tensor, noise: Tensor) -> Tensor:

@@ -1,0 +1,70 @@
+"""What a run trains: a network with its objective and auxiliary losses, as one module."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from dit.batch import Batch
+from dit.components import Choice, Extension, create, find
+from dit.errors import ComponentError
+from dit.models.building import build
+from dit.models.config import ModelConfig, Routing
+from dit.models.routing import Route
+from dit.objectives.base import AuxiliaryLoss, GroupOptions, Loss, Terms, objective_of
+
+
+@dataclass(frozen=True)
+class TrainSpec:
+    config: ModelConfig
+    shared_settings: Mapping[str, Any] = field(default_factory=dict)
+    """Our objectives take their settings from among these."""
+    auxiliary_losses: Mapping[str, Choice] = field(default_factory=dict)
+    extensions: tuple[Extension, ...] = ()
+    """The files of all these components, which travel to the ranks in here."""
+
+    def build(self, weights: Mapping[str, Tensor] | None = None) -> Any:
+        """The losses become submodules of the network, whose own parameters so keep their names in a checkpoint."""
+        config, choices = self.config, self.auxiliary_losses
+        model = build(config, weights)
+        model.objective = create(objective_of(config), config.components, config, shared=self.shared_settings)
+        losses = {name: create(find(AuxiliaryLoss, name, choices), choices, config) for name in choices}
+        model.auxiliary_losses = nn.ModuleDict(losses)
+        if weights:
+            model.load_state_dict(weights)
+        elif not next(model.parameters()).is_meta:
+            model.objective.init_weights(model)
+        return model
+
+
+def losses_of(model: Any) -> list[Loss]:
+    return [model.objective, *model.auxiliary_losses.values()]
+
+
+def training_loss(model: Any, batch: Batch, routing: Routing | None = None) -> Terms:
+    if routing:
+        route = {"route": Route.draw(routing, model.config.tokens, batch.random)}
+        with model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | route), with_kwargs=True):
+            return training_loss(model, batch)
+    loss = model.objective
+    for auxiliary in model.auxiliary_losses.values():
+        loss = partial(auxiliary, loss)
+    terms = loss(model, batch)
+    if not isinstance(terms, dict) or "loss" not in terms or any(getattr(x, "ndim", 1) for x in terms.values()):
+        raise ComponentError('A loss must return a dict of scalar tensors, with "loss" among them.')
+    return terms
+
+
+def parameter_groups(model: Any) -> dict[str, GroupOptions]:
+    """By name, return the parameters that stay float32, each with its options."""
+    names = {weight: name for name, weight in model.named_parameters()}
+    groups = {names[x]: options for loss in losses_of(model) for x, options in loss.parameter_groups(model).items()}
+    if inside := [name for name in groups if name.startswith("blocks.")]:
+        raise ComponentError(f"{inside[0]} is inside a block, so it cannot be in a parameter group.")
+    return {name: GroupOptions() for name in model.float32_names()} | groups
+
+
+def blank_batch(model: Any, rows: int, global_batch: int) -> Batch:
+    return Batch.of(model.blank_data(rows), 0, 0, global_batch)
