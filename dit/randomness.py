@@ -1,7 +1,7 @@
-"""Random numbers without a generator's state: each is a hash of whose it is and what it is for.
+"""Stateless random numbers. Each one is a hash of the seed, the row that it belongs to and its purpose.
 
-A row of a batch therefore gets the same numbers in any batch, on any rank and device, and after any restart.
-The hash is SplitMix64 (Steele, Lea and Flood, 2014), on int64 tensors whose arithmetic wraps.
+A row therefore gets the same numbers in any batch, on any rank and device, and after any restart. The hash is
+SplitMix64 (Steele, Lea and Flood, 2014), computed on int64 tensors, whose arithmetic wraps around.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that depends on every part."""
+    """Hash the parts into a 63-bit seed."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
@@ -26,7 +26,7 @@ def _top_bits(z: Tensor, count: int) -> Tensor:
 
 
 def splitmix64(seed: Tensor | int, index: Tensor) -> Tensor:
-    """Output number `index`, from 0, of the generator started at `seed`."""
+    """Return output number `index`, counted from 0, of the generator seeded with `seed`."""
     z = (index + 1) * _GAMMA + seed
     z = (z ^ _top_bits(z, 34)) * _MULTIPLIERS[0]
     z = (z ^ _top_bits(z, 37)) * _MULTIPLIERS[1]
@@ -35,7 +35,7 @@ def splitmix64(seed: Tensor | int, index: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class RowRandom:
-    """Draws for a batch, with one key per row. The same `purpose` gives the same numbers again."""
+    """Draws random numbers for a batch, with one key per row. The same `purpose` always gives the same numbers."""
 
     keys: Tensor
 
@@ -44,7 +44,7 @@ class RowRandom:
         return cls(splitmix64(derive_seed(*context), rows))
 
     def uniform(self, purpose: str, shape: tuple[int, ...] = ()) -> Tensor:
-        """(rows, *shape) in float64, strictly between 0 and 1."""
+        """Return float64 values of shape (rows, *shape), strictly between 0 and 1."""
         index = torch.arange(math.prod(shape), device=self.keys.device)
         bits = splitmix64(self.keys[:, None] ^ derive_seed(purpose), index)
         return ((_top_bits(bits, 52).double() + 0.5) * 2**-52).view(-1, *shape)

@@ -1,1 +1,1 @@
-"""Fused operations. Each has one plain PyTorch definition, which is also its CPU path; `gpu/` has the Triton code."""
+"""Fused operations. Each has a plain PyTorch reference, which also runs on the CPU. `gpu/` has the Triton kernels."""

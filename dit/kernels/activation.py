@@ -1,4 +1,4 @@
-"""An MLP's first half: GELU(x W^T + b), or SwiGLU, in which SiLU of one half of x W^T + b gates the other."""
+"""The first half of an MLP: GELU(x W^T + b), or SwiGLU, where SiLU of one half of x W^T + b gates the other."""
 
 from typing import Any
 
@@ -34,15 +34,15 @@ def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return plain(F.linear(x, weight, bias), gated=False)
 
 
-# A custom op, or the compiler would take the product and the activation apart again.
+# This is a custom op because torch.compile would otherwise split the matmul from the activation again.
 gelu_in_product = torch.library.custom_op("dit::linear_gelu", _linear_gelu, mutates_args=())
 gelu_in_product.register_fake(_linear_gelu)
 
 
 @gelu_in_product.register_kernel("cuda")
 def _cublas_epilogue(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    # PyTorch has no public way to this, so it counts among the kernels, which are checked before they are used.
-    # On CUDA this is the tanh form of GELU; on the CPU the same call would give the erf form.
+    # PyTorch has no public API for the GELU epilogue, so it is treated as a kernel and self-checked before use. On CUDA
+    # this call computes the tanh approximation of GELU. On the CPU it would compute the erf form.
     return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).unflatten(0, x.shape[:-1])
 
 

@@ -1,10 +1,10 @@
-"""softmax(Q K^T / sqrt(features)) V, of (batch, head, token, features), as (batch, token, width)."""
+"""Attention, softmax(Q K^T / sqrt(features)) V, from (batch, head, token, features) to (batch, token, width)."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_MOST_KEYS_ON_A_CPU = 1024  # beyond, the scores would outweigh the other activations
+_MOST_KEYS_ON_A_CPU = 1024  # with more keys, the attention scores would take more memory than the other activations
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -14,9 +14,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def _by_products(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """PyTorch's fused attention for CPUs is several times slower than its bf16 matrix products."""
+    """Attend with explicit matmuls. In bf16 on a CPU, they are several times faster than PyTorch's fused attention."""
     q, k, v = (x.flatten(0, 1) for x in (query, key, value))
     scale = q.shape[-1] ** -0.5
-    # The maximum leaves inside the product, before it is rounded. bf16 would hold a score of 40 only to 0.25.
+    # Subtract the row maximum inside the matmul, before rounding: bf16 resolves a score of 40 only to 0.25.
     largest = (q.detach() @ k.detach().mT).amax(2, keepdim=True) * scale
     return (torch.baddbmm(-largest, q, k.mT, alpha=scale).softmax(2) @ v).unflatten(0, query.shape[:2])

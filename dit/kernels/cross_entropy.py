@@ -1,4 +1,4 @@
-"""The mean cross-entropy of logits x M^T + b, which are never held whole."""
+"""The mean cross-entropy of the logits x M^T + b, computed in chunks so that the full logits are never in memory."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 
 class ChunkedCrossEntropy(torch.autograd.Function):
-    """It takes each chunk's gradients while its logits are there: three products, where making them again is four."""
+    """Computes each chunk's gradients in the forward pass. That takes three matmuls; recomputing logits takes four."""
 
     @staticmethod
     def forward(

@@ -1,7 +1,7 @@
-"""Matrix products in fp8 (e4m3), with a scale for each row of either operand.
+"""Matmuls in fp8 (e4m3) with dynamic rowwise scaling of both operands.
 
-A row's scale comes from its own largest value. So nothing saturates, an outlier coarsens no other token, and there is
-no history of scales that would tie a sample to its batch or a step to the one before.
+Each row's scale comes from its own absolute maximum, so nothing saturates and an outlier costs other tokens no
+precision. There is no amax history that would make a sample depend on its batch, or a step on the previous one.
 """
 
 from typing import Any, NamedTuple
@@ -12,26 +12,26 @@ from torch.nn import functional as F
 
 FP8 = torch.float8_e4m3fn
 ALIGNMENT = 16
-"""Both sides of a weight must be multiples of this."""
+"""Both dimensions of a weight must be multiples of this."""
 EXPONENT_BITS = 0x7F800000
 LEAST_MAXIMUM = 2.0**-100
 HEADROOM = 2.0**-7
-"""A row's largest code lies in [128, 256). e4m3 ends at 448."""
+"""This puts a row's largest fp8 value in [128, 256). The maximum of e4m3 is 448."""
 
 
 class Quantised(NamedTuple):
     values: Tensor
-    """They carry the gradient. Without gradients a kernel leaves them empty."""
+    """The unquantised values, which carry the gradient. A kernel leaves them empty when gradients are off."""
     codes: Tensor
     scales: Tensor
 
 
 Operand = Tensor | Quantised
-"""What a kernel hands to the next product: in fp8 it has already made the cast."""
+"""The input of the next matmul. In fp8, the kernel that produces it has already quantised it."""
 
 
 def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes and their scales (..., 1), which are powers of two, so scaling itself rounds nothing."""
+    """Return the fp8 values and their row scales (..., 1). Scales are powers of two, so scaling itself is exact."""
     x = x.detach().float()
     largest = x.abs().amax(-1, keepdim=True).clamp(min=LEAST_MAXIMUM)
     scales = (largest.view(torch.int32) & EXPONENT_BITS).view(torch.float32) * HEADROOM
@@ -39,7 +39,7 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def empty_operand(like: Tensor, width: int, with_values: bool, with_codes: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """For a kernel to fill. What is not wanted has no columns."""
+    """Allocate the values, fp8 codes and scales for a kernel to fill. Outputs that are not needed have width 0."""
     rows = like.shape[:-1]
     return (
         like.new_empty(*rows, width * with_values),
@@ -55,9 +55,9 @@ def linear(x: Operand, weight: Tensor, bias: Tensor | None, fp8: bool) -> Tensor
 
 
 def product(codes: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """(codes x scales) weight^T + bias."""
+    """Compute (codes * scales) @ weight^T + bias, with the weight quantised to fp8 too."""
     weight_codes, weight_scales = quantise(weight)
-    if not codes.is_cuda:  # the same products, as the values that the codes stand for are exact in bf16
+    if not codes.is_cuda:  # emulate fp8 with the same operands: the dequantised values are exact in bf16
         x, rounded = ((c.float() * s).to(weight.dtype) for c, s in ((codes, scales), (weight_codes, weight_scales)))
         return F.linear(x, rounded, bias)
     rows = (codes.flatten(0, -2), weight_codes.T, scales.view(-1, 1), weight_scales.view(1, -1))
@@ -65,7 +65,7 @@ def product(codes: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None) 
 
 
 class _Linear(torch.autograd.Function):
-    """The weight's gradient stays in bf16: it sums over tokens, so their scales do not factor out."""
+    """An fp8 linear layer. The weight gradient stays in bf16: it sums over tokens, whose scales do not factor out."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

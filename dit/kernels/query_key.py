@@ -1,4 +1,4 @@
-"""From a joint projection to what attention takes: each head's queries and keys are normed, and then rotated."""
+"""Split the fused QKV projection into heads, and apply QK-norm and then RoPE to the queries and keys."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ EPS = 1e-6
 def queries_keys_values(
     qkv: Tensor, heads: int, gains: tuple[Tensor, Tensor] | None, rotation: Tensor | None, execution: Execution
 ) -> list[Tensor]:
-    """Each is (batch, head, token, features). `rotation` is (2, token, features / 2), or (2, batch, 1, token, ...)."""
+    """Return three (batch, head, token, features). `rotation` is (2, [batch, 1,] token, features / 2): cos and sin."""
     if execution.kernels and (gains is not None or rotation is not None):
         return [
             x.transpose(1, 2) for x in _forward(qkv, None if gains is None else torch.stack(gains), rotation, heads)
@@ -27,12 +27,12 @@ def queries_keys_values(
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:
-    """To (batch, head, token, features)."""
+    """Reshape (batch, token, width) to (batch, head, token, features)."""
     return x.unflatten(-1, (heads, -1)).transpose(1, 2)
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Rotary positions, in float32. A feature's partner is half a head away, and not its neighbour."""
+    """Apply RoPE in float32. Feature i is paired with feature i + features / 2, not with its neighbour."""
     (cos, sin), (first, second) = rotation, x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 

@@ -1,4 +1,4 @@
-"""From one sublayer to the next: h' = h + gate x branch, and norm(h') (1 + scale) + shift."""
+"""The ops between two sublayers: h' = h + gate * branch, then norm(h') * (1 + scale) + shift."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from dit.kernels.ops import triton_op
 
 
 def modulate(normal: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    # Not normal * (1 + scale): in bf16, 1 + scale rounds a small scale away.
+    # Avoid normal * (1 + scale): in bf16, 1 + scale rounds a small scale to zero.
     return (normal + shift).addcmul(normal, scale)
 
 
@@ -61,7 +61,7 @@ def _backward(
     eps: float,
     centred: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of h and the branch, and in float32 those of the shift, of gain (1 + scale), and of the gate."""
+    """Return the gradients of h and `branch`, and stacked in float32 those of shift, gain * (1 + scale) and gate."""
     sums = total.new_empty(3, *scale.shape, dtype=torch.float32)
     return total.new_empty(total.shape), total.new_empty(0 if branch is None else total.shape), sums
 

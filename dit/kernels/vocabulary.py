@@ -1,4 +1,4 @@
-"""The softmax over a vocabulary, in float32, of logits (tokens, words). The kernels are for use without gradients."""
+"""Softmax in float32 over logits of shape (tokens, vocabulary). The kernels do not support autograd."""
 
 from collections.abc import Callable
 
@@ -19,10 +19,10 @@ def softmax_and_entropy(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def grad_and_surprisal(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """-ln p[token] comes second. First is its gradient in the logits: p, less one at the token."""
+    """Return the gradient of -ln p[token] with respect to the logits, p - one_hot(token), and -ln p[token] itself."""
     log_p, index = logits.float().log_softmax(1), tokens[:, None]
     surprisal = -log_p.gather(1, index)
-    if torch.compiler.is_compiling():  # the comparison fuses into the one pass, where a scatter would not
+    if torch.compiler.is_compiling():  # a comparison fuses into the same kernel, but a scatter would not
         is_token = torch.arange(logits.shape[1], device=logits.device) == index
         return (log_p.exp() - is_token.float()).to(logits.dtype), surprisal[:, 0]
     return log_p.exp_().scatter_(1, index, (-surprisal).expm1()).to(logits.dtype), surprisal[:, 0]

@@ -1,4 +1,4 @@
-"""For a CPU in float32: a 3 x 3 convolution by Lavin and Gray's F(4 x 4, 3 x 3), with a quarter of the multiplies."""
+"""Winograd 3 x 3 convolution for float32 on a CPU. Lavin and Gray's F(4 x 4, 3 x 3) needs 1/4 of the multiplies."""
 
 from functools import cached_property
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-_FEWEST_CHANNELS = 128  # with fewer, the transforms cost more than they save
+_FEWEST_CHANNELS = 128  # with fewer channels, the transforms cost more than they save
 _TILES_AT_ONCE = 256
 _B = torch.tensor(
     [
@@ -32,7 +32,7 @@ class WinogradConv(nn.Module):
 
     @cached_property
     def _filters(self) -> Tensor:
-        """(36, in, out). They take four times the weights' memory, so only a half of the VAE that runs gets them."""
+        """Transform the weights to (36, in, out). That takes 4x the memory, so it is skipped for layers never run."""
         return torch.tensordot(_FILTER, self.conv.weight.permute(2, 3, 1, 0).flatten(0, 1), dims=1)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from dit.kernels.float32 import ConvolvedLinear
 from dit.weights.hub import pretrained_folder
 
 MODELS = {"dinov2": ("facebook/dinov2-large", 1024), "dinov2-small": ("facebook/dinov2-small", 384)}
-"""The Hub name of each, and its number of features."""
+"""The Hub name and feature width of each model."""
 WEIGHTS_FILE = "model.safetensors"
 
 
@@ -20,12 +20,12 @@ def fetch_weights(name: str) -> Path:
 
 
 def resize(pixels: np.ndarray) -> np.ndarray:
-    """The whole image goes to 224 x 224 by Pillow's bicubic filter, with no crop."""
+    """Resize the whole image to 224 x 224 with Pillow's bicubic filter, without cropping."""
     return np.asarray(Image.fromarray(pixels).resize((224, 224), Image.Resampling.BICUBIC))
 
 
 class DINOv2(nn.Module):
-    """uint8 (batch, 224, 224, 3) to the class token after the last norm."""
+    """Maps uint8 images (batch, 224, 224, 3) to the class token after the final norm."""
 
     def __init__(self, weights: Path) -> None:
         from transformers import Dinov2Model

@@ -12,7 +12,7 @@ class Gaussian(NamedTuple):
 
 
 class Moments:
-    """Fits a Gaussian to a stream of (batch, features) without keeping it."""
+    """Fits a Gaussian to a stream of (batch, features) tensors without storing them."""
 
     def __init__(self, features: int, device: torch.device) -> None:
         self.count = 0
@@ -31,10 +31,10 @@ class Moments:
 
 
 def frechet_distance(a: Gaussian, b: Gaussian) -> float:
-    """|m_a - m_b|^2 + tr(C_a + C_b - 2 (C_a C_b)^(1/2)).
+    """Compute |m_a - m_b|^2 + tr(C_a + C_b - 2 (C_a C_b)^(1/2)).
 
-    With C = L L^T, the trace of the root is the sum of the singular values of L_a^T L_b. Unlike a matrix root, that
-    stays real and accurate when there are fewer samples than features.
+    With C = L L^T, the trace of the square root is the sum of the singular values of L_a^T L_b. Unlike a matrix square
+    root, that stays real and accurate when there are fewer samples than features.
     """
     root_trace = torch.linalg.svdvals(_factor(a.covariance).T @ _factor(b.covariance)).sum()
     distance = (a.mean - b.mean).square().sum() + a.covariance.trace() + b.covariance.trace() - 2 * root_trace
@@ -43,5 +43,5 @@ def frechet_distance(a: Gaussian, b: Gaussian) -> float:
 
 def _factor(covariance: Tensor) -> Tensor:
     variances, axes = torch.linalg.eigh(covariance)
-    real = variances > variances[-1] * 1e-14  # the rest are rounding errors around zero
+    real = variances > variances[-1] * 1e-14  # the other eigenvalues are zero up to rounding
     return axes[:, real] * variances[real].sqrt()

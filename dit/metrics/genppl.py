@@ -1,4 +1,4 @@
-"""Generative perplexity: how surprised a language model is by samples. Dull text lowers it, so entropy goes with it."""
+"""Generative perplexity: a language model's perplexity on samples. Repetition lowers it, so entropy is reported too."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,19 +14,19 @@ _NGRAM = 4
 
 
 class Window(NamedTuple):
-    """What the scorer sees at once."""
+    """The tokens of one sample that the scorer sees in one forward pass."""
 
     sample: int
     tokens: np.ndarray
     counted: np.ndarray
-    """For each token but the first, which is never a target."""
+    """A mask over tokens[1:] of the targets that count. The first token is never a target."""
 
 
 def windows(samples: Sequence[Sequence[int]], counting: Counting, eos: int, length: int, context: int) -> list[Window]:
-    """LangFlow's rule counts every token of the first `context`.
+    """Cut the samples into windows. LangFlow's rule counts all of a sample's first `context` tokens.
 
-    MDLM's keeps the generator's `length`, pads with EOS to the longest sample, and of each window's EOS counts only
-    the first, even if that is padding.
+    MDLM's rule truncates to the generator's `length` and pads with EOS to the longest sample. It counts only the first
+    EOS of each window, even if that is padding.
     """
     rows = [np.array(tokens[: context if counting == "langflow" else length], np.int64) for tokens in samples]
     longest, found = max(map(len, rows)), []
@@ -43,7 +43,7 @@ def windows(samples: Sequence[Sequence[int]], counting: Counting, eos: int, leng
 
 @torch.no_grad()
 def surprisal(scorer: Any, batch: Sequence[Window]) -> list[float]:
-    """Each window's sum over its counted tokens. Padding follows the text, where a causal model cannot see it."""
+    """Return each window's summed NLL over its counted tokens. A causal model cannot see the right padding."""
     rows = [torch.from_numpy(window.tokens).to(scorer.device) for window in batch]
     logits = scorer(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), use_cache=False).logits
     losses = (
@@ -58,7 +58,7 @@ def surprisal(scorer: Any, batch: Sequence[Window]) -> list[float]:
 def score(
     scorer: Any, scored: Sequence[Window], samples: int, batch: int, advance: Callable[[int], None]
 ) -> tuple[float, float, int]:
-    """GenPPL, pooled over all counted tokens; its standard error over samples; and the number of those tokens."""
+    """Return GenPPL pooled over all counted tokens, its standard error over samples, and the number of tokens."""
     sums, counts = np.zeros(samples), np.zeros(samples)
     by_length = sorted(scored, key=lambda window: -len(window.tokens))
     for start in range(0, len(by_length), batch):
@@ -68,18 +68,18 @@ def score(
             counts[window.sample] += window.counted.sum()
         advance(len(group))
     mean = sums.sum() / counts.sum()
-    # The delta method for a ratio of sums.
+    # The standard error of a ratio of sums comes from the delta method.
     deviation = math.sqrt(samples / (samples - 1) * np.square(sums - mean * counts).sum()) / counts.sum()
     return math.exp(mean), math.exp(mean) * deviation, int(counts.sum())
 
 
 def entropy(tokens: Sequence[int] | np.ndarray) -> float:
-    """Of one sample's own token frequencies, in nats."""
+    """Return the entropy of one sample's token frequencies, in nats."""
     shares = np.unique(tokens, return_counts=True)[1] / max(1, len(tokens))
     return float(np.dot(shares, np.log(1 / shares)))
 
 
 def repeated_share(tokens: Sequence[int]) -> float:
-    """The share of a sample's runs of four tokens that it has had before."""
+    """Return the fraction of a sample's 4-grams that repeat an earlier one."""
     runs = list(zip(*(tokens[start:] for start in range(_NGRAM)), strict=False))
     return 1 - len(set(runs)) / len(runs) if runs else 0.0

@@ -1,4 +1,4 @@
-"""The 2015 Inception network, on which every published FID rests."""
+"""The 2015 Inception network, which published FID scores use."""
 
 import io
 from pathlib import Path
@@ -14,7 +14,7 @@ SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
 
 
 def fetch_weights() -> Path:
-    """Download them once into PyTorch's cache, where torch-fidelity keeps them too."""
+    """Download the weights once into the torch.hub cache, where torch-fidelity also keeps them."""
     from huggingface_hub import is_offline_mode
 
     file = Path(torch.hub.get_dir()) / "checkpoints" / URL.rpartition("/")[2]
@@ -33,7 +33,7 @@ def fetch_weights() -> Path:
 
 
 class Inception(nn.Module):
-    """uint8 (batch, H, W, 3) to the three outputs that ADM's evaluator reads."""
+    """Maps uint8 images (batch, H, W, 3) to the pooled features, spatial features and logits of ADM's evaluator."""
 
     def __init__(self, weights: Path) -> None:
         from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
@@ -48,11 +48,11 @@ class Inception(nn.Module):
         except RuntimeError as error:
             raise WeightsError(f"{weights} does not fit the 2015 Inception network. Use the file at {URL}.") from error
         self.network.to(memory_format=torch.channels_last)
-        # TensorFlow's `mixed_6/conv` is this layer, not one of Mixed_6e.
+        # TensorFlow's `mixed_6/conv` is this layer of Mixed_6d, not a layer of Mixed_6e.
         self.network.Mixed_6d.branch1x1.register_forward_hook(self._keep_spatial)
 
     def _keep_spatial(self, module: nn.Module, inputs: tuple, output: Tensor) -> None:
-        self._spatial = output[:, :7].permute(0, 2, 3, 1).flatten(1)  # channels last, to line up with ADM's mu_s
+        self._spatial = output[:, :7].permute(0, 2, 3, 1).flatten(1)  # channels last, to match ADM's mu_s
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         pooled, logits = self.network(pixels.permute(0, 3, 1, 2))

@@ -1,4 +1,4 @@
-"""The Inception Score, as ADM's evaluator takes it."""
+"""The Inception Score, as ADM's evaluator computes it."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ CHUNK = 5000
 
 
 def inception_score(logits: Tensor) -> float:
-    """exp(mean KL(p(y | x) || p(y))), averaged over consecutive chunks. Samples sorted by class score too low."""
+    """Average exp(mean KL(p(y | x) || p(y))) over consecutive chunks. Samples sorted by class score too low."""
     scores = []
     for part in logits.split(CHUNK):
         p = part.double().softmax(dim=1)

@@ -1,4 +1,4 @@
-"""Improved precision and recall (Kynkäänniemi et al., 2019), without holding all the distances at once."""
+"""Improved precision and recall (Kynkäänniemi et al., 2019), computed without the full distance matrix."""
 
 import torch
 from torch import Tensor
@@ -8,9 +8,9 @@ _ROWS_AT_ONCE = 1024
 
 
 def precision_recall(generated: Tensor, real: Tensor) -> tuple[float, float]:
-    """The share of each set that lies in the other's manifold.
+    """Return the fraction of each set that lies in the other set's manifold.
 
-    A manifold is the union of balls that reach from each point to its third-nearest neighbour, boundary included.
+    A manifold is the union of closed balls around the points, each reaching to the point's third-nearest neighbour.
     """
     generated_radii, real_radii = _radii(generated), _radii(real)
     precise = 0
@@ -23,7 +23,7 @@ def precision_recall(generated: Tensor, real: Tensor) -> tuple[float, float]:
 
 
 def _radii(points: Tensor) -> Tensor:
-    # One more than NEIGHBOURS, because the nearest point is the point itself.
+    # Take NEIGHBOURS + 1, because each point's nearest neighbour is itself.
     nearest = (
         _squared_distances(rows, points).topk(NEIGHBOURS + 1, largest=False).values
         for rows in points.split(_ROWS_AT_ONCE)

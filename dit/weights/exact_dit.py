@@ -1,4 +1,4 @@
-"""diffusers' DiT, computing what the DiT authors' code does. This file goes into each exported folder."""
+"""A subclass of diffusers' DiT that matches the DiT authors' code. This file is copied into every export."""
 
 from functools import wraps
 from typing import Any
@@ -7,7 +7,7 @@ from diffusers import DiTTransformer2DModel
 
 
 class ExactDiT(DiTTransformer2DModel):
-    # diffusers finds the settings in the signature.
+    # diffusers reads the config keys from the signature of __init__.
     @wraps(DiTTransformer2DModel.__init__)  # type: ignore[misc]
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
@@ -16,6 +16,6 @@ class ExactDiT(DiTTransformer2DModel):
             block.norm1.emb.time_proj.downscale_freq_shift = 0
 
     def forward(self, hidden_states: Any, timestep: Any = None, class_labels: Any = None, **options: Any) -> Any:
-        # DiTPipeline asks for the null class as 1000, however many classes there are.
+        # DiTPipeline always passes 1000 for the null class, whatever the number of classes.
         labels = class_labels.masked_fill(class_labels == 1000, self.config.num_embeds_ada_norm)
         return super().forward(hidden_states, timestep, labels, **options)

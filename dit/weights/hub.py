@@ -1,4 +1,4 @@
-"""Pretrained networks from the Hugging Face Hub, its local cache, or a folder."""
+"""Find pretrained networks on the Hugging Face Hub, in its local cache, or in a folder."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _REMEDY = "Check the name, run `dit fetch RECIPE` where there is internet, or gi
 
 
 def pretrained_folder(name: str, weights_file: str) -> Path:
-    """A folder with `config.json` and `weights_file`: `name` itself, or the download of that Hub model."""
+    """Return a folder with `config.json` and `weights_file`: `name` itself, or the download of that Hub model."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = _download(name, [weights_file]).parent
@@ -25,7 +25,7 @@ def pretrained_folder(name: str, weights_file: str) -> Path:
 
 
 def cached_folder(name: str, *files: str) -> Path | None:
-    """`name` itself, or an earlier download of that Hub model, if it has all these files."""
+    """Return the folder `name`, or the cached download of that Hub model, if it has all of `files`."""
     from huggingface_hub import try_to_load_from_cache
 
     folder = Path(name).expanduser()
@@ -37,7 +37,7 @@ def cached_folder(name: str, *files: str) -> Path | None:
 
 
 def local_weights(path: Path) -> Path:
-    """`path` itself, or the download of OWNER/NAME if nothing here is called OWNER."""
+    """Return `path`, or download it from the Hub if it looks like OWNER/NAME and no local folder OWNER exists."""
     if (
         path.parent.exists()
         or path.suffix in (".pt", ".safetensors")
@@ -48,7 +48,7 @@ def local_weights(path: Path) -> Path:
 
 
 def _download(name: str, candidates: list[str]) -> Path:
-    """The first of them that the model has, with its config. The cache is asked first, as a node may be offline."""
+    """Fetch the first candidate that the model has, and its config. Try the cache first, as nodes may be offline."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
@@ -68,7 +68,7 @@ def _download(name: str, candidates: list[str]) -> Path:
                 if isinstance(error, LocalEntryNotFoundError):  # the Hub did not answer
                     raise
         raise FileNotFoundError(f"it has no {candidates[0]}")
-    except Exception as error:  # the Hub's client raises a different type for each way of being offline
+    except Exception as error:  # the Hub client raises a different exception for each kind of network failure
         raise NotFetched(
             f"{name} does not exist here, and could not be fetched from the Hugging Face Hub "
             f"({str(error).strip().splitlines()[0]}). {_REMEDY}"
@@ -77,7 +77,7 @@ def _download(name: str, candidates: list[str]) -> Path:
 
 @contextmanager
 def offline() -> Iterator[None]:
-    """As HF_HUB_OFFLINE=1, for a while."""
+    """Act as if HF_HUB_OFFLINE=1 were set, within the block."""
     from huggingface_hub import constants
 
     before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
@@ -88,14 +88,14 @@ def offline() -> Iterator[None]:
 
 
 def from_pretrained(loader: Any, name: str, main_file: str, **options: Any) -> Any:
-    """With one of transformers' Auto classes, from the cache if that has `main_file`. Code of a model is never run."""
+    """Load with a transformers Auto class, offline if `main_file` is cached. Remote code is never run."""
     from transformers.utils import logging
 
     logging.disable_progress_bar()
     try:
         is_cached = bool(cached_folder(name, main_file))
         return loader.from_pretrained(name, trust_remote_code=False, local_files_only=is_cached, **options)
-    except Exception as error:  # as above
+    except Exception as error:  # as in `_download`, the exception type varies
         raise NotFetched(
             f"{name} could not be loaded from a folder or the Hugging Face Hub ({str(error).strip().splitlines()[0]}). "
             + _REMEDY

@@ -1,10 +1,10 @@
-"""Parameter names between formats."""
+"""Translate parameter names between checkpoint formats."""
 
 from collections.abc import Mapping
 
 
 def rename(name: str, replacements: Mapping[str, str]) -> str:
-    """In order, so a longer name must come before one that it contains."""
+    """Apply the replacements in order. A name must therefore come before any shorter name that it contains."""
     for old, new in replacements.items():
         name = name.replace(old, new)
     return name

@@ -1,1 +1,1 @@
-"""The Triton kernels. Each computes in float32, and sums without atomics, so its results repeat bit for bit."""
+"""The Triton kernels. They compute in float32 and use no atomics, so their results are bitwise deterministic."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from dit.kernels.fp8 import empty_operand
 from dit.kernels.gpu.rows import ROWS_IN_A_SUM, below, load, row_options, store_operand, wanted
 
-# The tanh form of GELU is u sigmoid(a u + b u^3), which takes one exponential.
+# The tanh approximation of GELU equals u sigmoid(a u + b u^3), which needs only one exponential.
 _A, _B = tl.constexpr(math.sqrt(8 / math.pi)), tl.constexpr(0.044715 * math.sqrt(8 / math.pi))
 _COLUMNS = 1024
 
@@ -16,7 +16,7 @@ _COLUMNS = 1024
 def forward(u: Tensor, bias: Tensor, gated: bool, with_values: bool, with_codes: bool) -> tuple[Tensor, ...]:
     width = u.shape[-1] // (1 + gated)
     outputs = empty_operand(u, width, with_values, with_codes)
-    options = row_options(width if with_codes else min(width, _COLUMNS))  # a scale needs the whole row
+    options = row_options(width if with_codes else min(width, _COLUMNS))  # an fp8 scale needs the whole row
     grid = (u.shape[:-1].numel(), triton.cdiv(width, options["BLOCK"]))
     _forward[grid](u.contiguous(), bias, *map(wanted, outputs), width, gated, **options)
     return outputs

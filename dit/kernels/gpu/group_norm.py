@@ -1,4 +1,4 @@
-"""Two passes: one adds and takes the sums, and one norms and activates."""
+"""Group norm in two passes. The first adds the inputs and sums the statistics; the second normalises and activates."""
 
 import torch
 import triton
@@ -33,7 +33,7 @@ def added_norm(
 
 @triton.jit
 def _biased(x, bias, tile, pixels, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, PIXELS: tl.constexpr):
-    """A tile (pixel, channel) of the program's image, where it lies, and which of it exists."""
+    """Load a (pixel, channel) tile of this program's image and add the bias. Return it, its offsets and its mask."""
     channels, pixel = tl.arange(0, BLOCK)[None, :], tile * PIXELS + tl.arange(0, PIXELS)[:, None]
     at = (tl.program_id(1).to(tl.int64) * pixels + pixel) * CHANNELS + channels
     inside = (pixel < pixels) & (channels < CHANNELS)

@@ -1,4 +1,4 @@
-"""A program holds one token's heads as two tiles (head, half): the features that rotate into each other."""
+"""Each program holds one token's heads as two (head, half) tiles, the two halves that RoPE rotates into each other."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def _options(shape: tuple[int, ...], rotation: Tensor | None) -> dict[str, Any]:
     heads, half = shape[2], shape[3] // 2
     assert shape[3] == 2 * half
     return {
-        "angles": 1 if rotation is None else rotation[0].numel() // half,  # the tokens of one example, or of all
+        "angles": 1 if rotation is None else rotation[0].numel() // half,  # tokens per example, or per batch
         "HEADS": heads,
         "HALF": half,
         "HEADS_BLOCK": triton.next_power_of_2(heads),

@@ -50,7 +50,7 @@ def backward(
 
 
 def _strides(*modulations: Tensor | None) -> list[int]:
-    """They are slices of one wider tensor."""
+    """Return the batch strides. The modulations are slices of one wider tensor, so they are not contiguous."""
     assert all(each is None or each.stride(2) == 1 for each in modulations)
     return [0 if each is None else each.stride(0) for each in modulations]
 

@@ -1,4 +1,4 @@
-"""What the kernels that hold a token's whole row share."""
+"""Helpers for the kernels in which one program holds a token's whole row."""
 
 import triton
 import triton.language as tl
@@ -9,11 +9,11 @@ from dit.kernels import fp8
 _EXPONENT_BITS, _LEAST_MAXIMUM, _HEADROOM = map(tl.constexpr, (fp8.EXPONENT_BITS, fp8.LEAST_MAXIMUM, fp8.HEADROOM))
 
 ROWS_IN_A_SUM = 16
-"""A backward program takes this many rows, and writes one partial sum over them."""
+"""Each program of a backward kernel handles this many rows, and writes one partial sum over them."""
 
 
 def row_options(width: int) -> dict[str, int]:
-    """About eight values for each thread, which is one 16-byte load."""
+    """Choose a block size and warp count that give each thread about eight values, which is one 16-byte load."""
     block = triton.next_power_of_2(width)
     return {"BLOCK": block, "num_warps": min(16, max(1, block // 256))}
 
@@ -28,7 +28,7 @@ def dense(tensor: Tensor | None) -> Tensor | None:
 
 @triton.jit
 def below(indices, limit, exists):
-    """(indices < limit) & exists, for one truth value. Triton 3.9's interpreter would make integers of that mask."""
+    """Return (indices < limit) & exists for a scalar `exists`. With `&`, Triton 3.9's interpreter gives integers."""
     return indices < tl.where(exists, limit, 0)
 
 
@@ -39,7 +39,7 @@ def load(pointer, inside):
 
 @triton.jit
 def store_operand(x, values, codes, scales, row, at, inside):
-    """As `fp8.quantise`. x must be zero outside the row."""
+    """Store x as is, quantised as `fp8.quantise` does it, or both. x must be zero outside the row."""
     if values is not None:
         tl.store(values + at, x, inside)
     if codes is not None:

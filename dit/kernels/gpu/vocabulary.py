@@ -1,4 +1,4 @@
-"""A program passes over one token's logits twice: for their maximum and sum together, and then to write p."""
+"""Each program reads one token's logits twice: first for their maximum and sum, then to write the probabilities."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ from torch import Tensor
 from dit.kernels.gpu.rows import dense, row_options
 
 _WORDS_AT_ONCE = 8192
-_IMPOSSIBLE = tl.constexpr(-1e30)  # minus infinity would make NaN of a lane that sees no word
+_IMPOSSIBLE = tl.constexpr(-1e30)  # with -inf, a lane that sees only padding would compute NaN
 
 
 def softmax(logits: Tensor, temperature: float) -> Tensor:
