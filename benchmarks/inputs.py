@@ -1,4 +1,4 @@
-"""Inputs of the real sizes, made on the spot."""
+"""Generate benchmark inputs of realistic sizes."""
 
 import json
 import shutil
@@ -62,7 +62,7 @@ def json_lines(file: Path, texts: list[str]) -> Path:
 
 
 def token_shards(folder: Path, case: Case) -> Path:
-    """Random tokens, so that no tokenizer is downloaded."""
+    """Write shards of random tokens, so that no tokenizer has to be downloaded."""
     made = {"tokenizer": DEFAULT_TOKENIZER, "fingerprint": None, "vocabulary": case.vocabulary, "dtype": "<u4"}
     pieces = Pieces(Output(folder, "tokens", made | {"bos": 0, "eos": 0}), 2, 1, first_validation=1)
     with pieces.output.claim() as lease:
@@ -77,7 +77,7 @@ def weights(folder: Path, config: Config) -> Path:
     model = build(config)
     for name, weight in model.named_parameters():
         if not name.startswith("schedule"):
-            torch.nn.init.normal_(weight, std=0.02)  # products of zeros draw less power, and run faster
+            torch.nn.init.normal_(weight, std=0.02)  # matmuls on zeros draw less power and run too fast
     metadata = {METADATA_KEY: Description(model=config, kind="ema").model_dump_json()}
     save_file(model.state_dict(), file := folder / "ema.safetensors", metadata)
     return file
@@ -106,6 +106,6 @@ def random_inception(file: Path) -> Path:
     with patch("torch.load"), patch.object(FeatureExtractorInceptionV3, "load_state_dict"):
         network = FeatureExtractorInceptionV3("inception", ["2048"], str(file))
     for weight in filter(lambda weight: weight.ndim == 4, network.parameters()):
-        torch.nn.init.kaiming_normal_(weight)  # or the features would fade into subnormal numbers, which are slow
+        torch.nn.init.kaiming_normal_(weight)  # otherwise the features decay to subnormal floats, which are slow
     torch.save(network.state_dict(), file)
     return file

@@ -1,4 +1,4 @@
-"""Listing as many images as ImageNet has. They are empty, and lie in the page cache."""
+"""Time the listing of as many images as ImageNet has. The files are empty and in the page cache."""
 
 import io
 import os
@@ -52,7 +52,7 @@ def listing(case: Case, scratch: Path) -> Iterator[tuple[str, str]]:
 
 
 def _pretend_to_encode(source: Path, out: Path) -> None:
-    """Empty shards, with the records that real ones would have."""
+    """Write empty shards with the manifest records that real ones would have."""
     job = Encode.of(source, out, EncodeSettings())
     pieces = job._pieces()
     with pieces.output.claim() as lease:

@@ -1,4 +1,4 @@
-"""How a measurement is taken. Each side runs in a new process, with the same allocator settings."""
+"""Timing helpers. Our code and the baseline each run in a new process, with the same allocator settings."""
 
 import multiprocessing
 import os
@@ -31,9 +31,9 @@ HEADING = "| Work, a second | Ours | Baseline | Ratio | Ceiling | Peak GB, ours 
 class Measured(NamedTuple):
     result: Any
     seconds: float
-    """Of the call, which includes what it imports beyond PyTorch."""
+    """The duration of the call, including anything that it imports besides PyTorch."""
     peak_bytes: int
-    """Reserved on the GPU, as graphs hold memory that counts as free; or else of the process."""
+    """Peak reserved GPU memory, since CUDA graphs hold memory that counts as free. On a CPU, the peak RSS."""
     kernels: tuple[turns.Kernel, ...]
 
 
@@ -59,7 +59,7 @@ def cells(row: Row) -> str:
 
 
 def both(ours: Callable[[], Side], baseline: Callable[[], Side]) -> tuple[Side, Side]:
-    """Where processes take turns, the two prepare side by side, and either may fail alone."""
+    """Measure both sides. Under `make gpu-report` they warm up concurrently, and one may fail without the other."""
     if not turns.are_taken():
         return ours(), baseline()
 
@@ -76,7 +76,7 @@ def both(ours: Callable[[], Side], baseline: Callable[[], Side]) -> tuple[Side, 
 
 
 def rate(work: Callable[[], Any], items: float) -> float:
-    """Items a second: the median of a few runs, after one that warms up."""
+    """Return items per second, as the median of a few runs after one warm-up run."""
     work()
     if turns.are_taken():
         turns.take_turn()
@@ -103,17 +103,17 @@ def isolated(function: Callable[..., Any], *arguments: Any, **environment: str) 
 def _measure(function: Callable[..., Any], *arguments: Any) -> Measured:
     if not ON_GPU:
         keep_freed_memory()
-    os.dup2(2, 1)  # stdout is for the tables
+    os.dup2(2, 1)  # keep stdout for the result tables
     with turns.preparing(), turns.turn_of_a_command():
         start, result = time.perf_counter(), function(*arguments)
-    # Not getrusage, whose peak is inherited from the parent.
+    # getrusage would report a peak that is inherited from the parent process.
     (kilobytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
     peak = torch.cuda.max_memory_reserved() if ON_GPU else 1024 * int(kilobytes)
     return Measured(result, time.perf_counter() - start, peak, tuple(turns.costliest))
 
 
 def steady(function: Callable[..., float], *arguments: Any, **environment: str) -> Side:
-    """Of a function that gives its own rate."""
+    """Run a function that measures and returns its own throughput, in a new process."""
     measured = isolated(function, *arguments, **environment)
     return Side(measured.result, measured.peak_bytes, measured.kernels)
 
@@ -127,19 +127,19 @@ def run_dit(*arguments: object, **environment: str) -> Measured:
 
 
 def dit_here(*arguments: str) -> None:
-    local.IN_THIS_PROCESS.add("cuda")  # its memory and its kernels are measured here
+    local.IN_THIS_PROCESS.add("cuda")  # run the rank in this process, where memory and kernels are measured
     if status := main([*arguments, "--launcher=local", "--ranks-per-node=1"]):
         raise SystemExit(status)
 
 
 def shard_to_shard(measured: Measured, folder: Path, items_in_a_shard: float) -> Side:
-    """From the end of the warm-up's shards to the last's, which leaves out start-up and compiling."""
+    """Measure throughput from the last warm-up shard to the last shard, which excludes start-up and compilation."""
     times = [file.stat().st_mtime for file in sorted(folder.glob("*.tar"))[WARM_SHARDS - 1 :]]
     return Side(items_in_a_shard * (len(times) - 1) / (times[-1] - times[0]), measured.peak_bytes, measured.kernels)
 
 
 def ceiling(gflops: float, *, fp32: bool = False) -> float:
-    """Items a second, if each item's multiply-adds ran at the measured rate of large products in bf16 or fp32."""
+    """Return the items per second that `gflops` of multiply-adds would allow at the measured peak matmul rate."""
     return _flops(torch.float32 if fp32 or not has_fast_bf16(default_device()) else torch.bfloat16) / (2e9 * gflops)
 
 

@@ -1,4 +1,4 @@
-"""What a requeue costs: saving, loading and starting."""
+"""Measure the cost of a requeue: saving a checkpoint, loading it and starting up."""
 
 import os
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from pipeline.training import checkpoints
 
 
 def start_up(case: Case, scratch: Path) -> Iterator[Row]:
-    """Two steps and a checkpoint, from nothing and then resumed. Each start is on a new node, with an empty /tmp."""
+    """Time two steps and a checkpoint, from scratch and resumed. An empty compiler cache imitates a new node."""
     data = inputs.latent_shards(scratch / "latents", case, count=64)
     for title, steps in (("Starting", 2), ("Resuming", 4)):
         ours, baseline = (
@@ -39,7 +39,7 @@ def start_up(case: Case, scratch: Path) -> Iterator[Row]:
 
 
 def save_and_load(case: Case, scratch: Path) -> Iterator[Row]:
-    """Between host memory and a local disk. Only ours takes and checks checksums."""
+    """Time checkpoints between host memory and a local disk. Only our side computes and verifies checksums."""
     ours, baseline = (
         isolated(_rates, case, scratch / name, name == "ours", CUDA_VISIBLE_DEVICES="") for name in ("ours", "torch")
     )

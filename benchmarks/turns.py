@@ -1,8 +1,8 @@
-"""For `make gpu-report`: many processes compile side by side, and then have the device to themselves, one at a time.
+"""Let the processes of `make gpu-report` compile concurrently, and then use the device one at a time.
 
-Each holds a shared lock on one file while it prepares, and an exclusive one while it is profiled and timed.
-One that hangs would keep all the others waiting, so an alarm ends it.
-Without that file's name in the environment, nothing here does anything.
+Each process holds a shared lock on one file while it warms up, and an exclusive lock while it is profiled and timed. A
+hung process would block all the others, so SIGALRM kills it after a timeout. This module does nothing unless the
+environment names the lock file.
 """
 
 import faulthandler
@@ -25,7 +25,7 @@ from infra.devices import default_device, synchronize
 
 LOCK_VARIABLE = "DIT_BENCH_TURNS"
 PATIENCE_VARIABLE = "DIT_BENCH_PATIENCE"
-"""The seconds that a process may take to prepare. Its turn may take half as long."""
+"""Names the variable with the warm-up timeout in seconds. The timed part may take half as long."""
 _COSTLIEST = 10
 
 
@@ -37,7 +37,7 @@ class Kernel(NamedTuple):
 
 
 costliest: list[Kernel] = []
-"""Of this process's profile."""
+"""The most expensive kernels in this process's profile."""
 _locks: list[IO] = []
 
 
@@ -47,7 +47,7 @@ def are_taken() -> bool:
 
 @contextmanager
 def preparing(lock: str | None = None) -> Iterator[None]:
-    """Nobody is timed until this ends, or calls `take_turn`."""
+    """Hold the shared lock, so that no process is timed until this block exits or calls `take_turn`."""
     if not (lock := lock or os.environ.get(LOCK_VARIABLE)):
         yield
         return
@@ -61,7 +61,7 @@ def preparing(lock: str | None = None) -> Iterator[None]:
 def take_turn() -> None:
     if are_taken():
         synchronize(default_device())
-        torch.cuda.empty_cache()  # for those that are still preparing
+        torch.cuda.empty_cache()  # free memory for the processes that are still warming up
         _end_after(0)
         fcntl.flock(_locks[-1], fcntl.LOCK_UN)
         fcntl.flock(_locks[-1], fcntl.LOCK_EX)
@@ -69,7 +69,7 @@ def take_turn() -> None:
 
 
 def _end_after(share_of_the_patience: float) -> None:
-    """Zero is never. The alarm first shows where the process hung."""
+    """Set a timeout that dumps the stack and kills the process. Zero cancels it."""
     if PATIENCE_VARIABLE in os.environ:
         faulthandler.register(signal.SIGALRM, file=2, chain=True)
         signal.setitimer(signal.ITIMER_REAL, share_of_the_patience * float(os.environ[PATIENCE_VARIABLE]))
@@ -88,7 +88,7 @@ def profiled() -> Iterator[None]:
 
 @contextmanager
 def turn_of_a_command() -> Iterator[None]:
-    """A stage calls `keep` after each step or shard. Its turn starts after the first, and the second is profiled."""
+    """Hook `keep`, which stages call after each step or shard: lock after the first one, and profile the second."""
     calls, second, keep = count(1), profiled(), CompiledCode.keep
 
     def keep_and_count(compiled: CompiledCode) -> None:

@@ -1,1 +1,1 @@
-"""`make gpu-report`: the GPU tests and the main benchmarks, in one Markdown file."""
+"""`make gpu-report` runs the GPU tests and the main benchmarks, and writes the results to one Markdown file."""

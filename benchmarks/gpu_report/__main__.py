@@ -18,11 +18,11 @@ from infra.launch import stop
 from infra.telemetry.terminal import say
 
 GIGABYTES = {"tests": 12, "train": 48, "sample": 8, "encode": 12, "decode": 18, "train-text": 32, "sample-text": 13}
-"""The parts, with estimates of the GPU memory that each takes: a row's two sides are there together."""
+"""The estimated GPU memory of each part. A benchmark's figure covers our run and the baseline's, which coexist."""
 _REHEARSAL = Case("S/4", batch=2, size=32, steps=3, count=8, text_shape=(2, 64, 16), text_batch=4, vocabulary=2048)
 _SECONDS_TO_START_AND_WRITE = 20
 _PATIENCE = 0.45
-"""The share of the time for which one part may keep the others of its wave waiting."""
+"""The fraction of the time limit for which one part may block the other parts that run with it."""
 
 
 def main(
@@ -62,7 +62,7 @@ def main(
             timed[part] = runner.time_row(part, case)
 
     write()
-    # Each process would start a compiler for every core.
+    # By default, every process would start one compile worker per core.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(1, cpu_cores() // 4)))
     with TemporaryDirectory(prefix="dit-report-") as scratch, ThreadPoolExecutor(len(GIGABYTES)) as pool:
         runner = Runner(Path(scratch), start + 60 * minutes - _SECONDS_TO_START_AND_WRITE, _PATIENCE * 60 * minutes)
@@ -86,7 +86,7 @@ def main(
 
 
 def _waves(parts: Sequence[str]) -> Iterator[list[str]]:
-    """As many at once as fit. A rehearsal takes the waves of an 80 GB card."""
+    """Group the parts into waves that fit in GPU memory together. A rehearsal on a CPU assumes an 80 GB GPU."""
     room, wave = 0.9 * (Hardware.here().memory_bytes or 80 * 2**30) / 1e9, list[str]()
     for part in parts:
         if wave and sum(GIGABYTES[each] for each in [*wave, part]) > room:

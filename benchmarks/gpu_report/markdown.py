@@ -1,4 +1,4 @@
-"""The report as a page to attach to a bug report. It names the hardware and the versions, but no host or variable."""
+"""Render the report for a bug report. It names hardware and versions, but no host name or environment variable."""
 
 import platform
 import re
@@ -87,7 +87,7 @@ def _kernels(title: str, side: Side) -> str:
 
 
 def _block(text: str) -> str:
-    """Indented, so that nothing in it can end it."""
+    """Format the end of a log as an indented code block, which no text in the log can close, unlike a fence."""
     return "\n".join(["<!-- log -->", "", *(f"    {line[:400]}" for line in text.splitlines()[-_LAST_LINES:])])
 
 

@@ -1,4 +1,4 @@
-"""The report's parts. Each runs in processes of its own, so that a crash or a hang costs only that part."""
+"""Run each part of the report in its own processes, so that a crash or a hang affects only that part."""
 
 import os
 import pickle
@@ -37,7 +37,7 @@ class Timed(NamedTuple):
 class Tested(NamedTuple):
     name: str
     outcome: str
-    """passed, skipped, failed or unfinished."""
+    """One of "passed", "skipped", "failed" and "unfinished"."""
     details: str = ""
 
 
@@ -46,7 +46,7 @@ class Runner:
     scratch: Path
     deadline: float
     patience: float
-    """The seconds for which one part may keep the others from being timed."""
+    """For how many seconds one part may block the others from being timed."""
     _running: set[int] = field(default_factory=set)
 
     def time_row(self, name: str, case: Case) -> Timed:
@@ -58,7 +58,7 @@ class Runner:
         return Timed(name, pickle.loads(result.read_bytes()) if result.exists() else None, ended)
 
     def test(self, keyword: str, workers: int) -> list[Tested]:
-        """As many as the patience allows."""
+        """Run as many tests as fit in `patience` seconds, and mark the rest as unfinished."""
         until = time.monotonic() + self.patience
         with turns.preparing(self._lock):
             listed = self._run("tests", until, *_PYTEST, "-k", keyword, "--collect-only")
@@ -68,7 +68,7 @@ class Runner:
             return self._test_all(names, workers, until)
 
     def finish_tests(self, tested: list[Tested], workers: int) -> list[Tested]:
-        """In the time that the other parts have left."""
+        """Run the unfinished tests in the time that is left after the other parts."""
         left = [test.name for test in tested if test.outcome == "unfinished" and time.monotonic() < self.deadline]
         return sorted([test for test in tested if test.name not in left] + self._test_all(left, workers, self.deadline))
 
@@ -83,7 +83,7 @@ class Runner:
             return sorted(test for share in shares for test in share)
 
     def _test_share(self, names: list[str], until: float) -> list[Tested]:
-        """It stops at a failure, which may have left the process's GPU unusable, and a new one takes the rest."""
+        """Run these tests, and start a new process after each failure, which may have broken the CUDA context."""
         tested: list[Tested] = []
         while left := names[len(tested) :]:
             label = f"tests-{uuid.uuid4().hex[:6]}"
@@ -94,7 +94,7 @@ class Runner:
             ended = self._run(label, until, *_PYTEST, *flags, f"--junitxml={report}", *left)
             cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
             found = [_outcome(name, case) for name, case in zip(left, cases, strict=False)]
-            if not found:  # a process that was killed writes no report, so only its log tells how far it came
+            if not found:  # a killed process writes no XML report, so read its progress from the log
                 for name in left:
                     words = [word for word in ("PASSED", "SKIPPED") if f"{name} {word}" in ended.log]
                     if not words:

@@ -1,4 +1,4 @@
-"""One row of the benchmarks, as a program of its own. Its order is a pickle, and the row is written beside that."""
+"""Run one benchmark as a separate program. It reads a pickled request, and pickles the result next to it."""
 
 import pickle
 import sys
