@@ -1,4 +1,4 @@
-"""The verbs that only look."""
+"""The commands that show the state and results of runs."""
 
 import json
 from typing import Annotated

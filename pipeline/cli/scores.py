@@ -1,4 +1,4 @@
-"""A score on standard output: a table for people, or JSON for programs."""
+"""Print a score to standard output, as a table or as JSON."""
 
 import json
 from typing import Any

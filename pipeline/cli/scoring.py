@@ -1,4 +1,4 @@
-"""The verbs that give a score."""
+"""The commands that compute a score."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,1 +1,1 @@
-"""What `dit doctor` checks: first where it is typed, and then on every rank of a real job."""
+"""The checks of `dit doctor`. They run first on the local machine, and then on every rank of a real job."""

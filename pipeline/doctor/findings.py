@@ -1,4 +1,4 @@
-"""A check gives a sentence, or raises an error whose message has the fix."""
+"""Individual checks. Each returns a description of what it found, or raises an error that says how to fix it."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -24,7 +24,7 @@ class Finding(NamedTuple):
 def attempt(subject: str, check: Callable[[], object], fix: str = "") -> Finding:
     try:
         return Finding("ok", subject, str(check()))
-    except Exception as error:  # whatever breaks here would break a job, and the other checks must still run
+    except Exception as error:  # any error here would also break a job, and the other checks must still run
         return Finding("FAILED", subject, f"{explain(error)} {fix}".strip())
 
 
@@ -47,7 +47,7 @@ def can_read(place: Location) -> str:
 
 
 def training_split(images: Location) -> str:
-    """Without listing it, which `dit encode --dry-run` does."""
+    """Find the training split without listing its images. `dit encode --dry-run` lists them."""
     if (split := Chooser(None, images).narrow(images)).is_file() and not split.name.lower().endswith(PACKS):
         raise UserError(f"{split} is neither a folder, an archive nor a Parquet file.")
     return f"the training images will be read from {split}"

@@ -1,4 +1,4 @@
-"""A short gang, sent as training would be."""
+"""A short distributed job that checks the nodes. It is launched in the same way as training."""
 
 import json
 import os
@@ -28,13 +28,13 @@ _SEEN = "seen.json"
 
 @dataclass(frozen=True, kw_only=True)
 class Examine(Job):
-    """`out` is a new folder among the runs, which holds a file from the machine that submitted this."""
+    """Checks every rank. `out` is a new folder in the runs folder, with a marker file from the submitting machine."""
 
     stage, is_distributed, owns_folder = "doctor", True, False
     inputs: tuple[Location, ...]
     scratch: Path | None
     recipes: tuple[list[Recipe], str] | None
-    """Whose weights each node must have, and their name."""
+    """The recipes whose pretrained weights every node must have, and the name that the user gave for them."""
 
     def leave_mark(self) -> None:
         write_json(self.out / _SEEN, [])
@@ -95,7 +95,7 @@ def _device(rank: Rank) -> str:
 
 
 def _collective(rank: Rank) -> str:
-    for _ in range(2):  # the first opens the connections
+    for _ in range(2):  # the first all-reduce opens the connections, so time the second
         values = torch.full((_REDUCED_VALUES[rank.device.type],), rank.index + 1.0, device=rank.device)
         synchronize(rank.device)
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""The checks in their order: those of this machine, and if a job can be sent, those of its nodes."""
+"""Run the checks in order: first on this machine, and then on the nodes if a job can be launched."""
 
 import uuid
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`manifest.json`: what a folder holds. It is written last, so a folder that has one is complete."""
+"""`manifest.json` lists a folder's contents. It is written last, so a folder that has one is complete."""
 
 import json
 from collections.abc import Iterable
@@ -24,21 +24,21 @@ class FileRecord(BaseModel, frozen=True):
     size: int
     sha256: str
     count: int | None = None
-    """Examples in a shard."""
+    """The number of examples in a shard."""
     content: str | None = None
     """A hash of the images or documents that the shard was made from."""
     stamp: str | None = None
-    """Of their files at that time. A manifest keeps these apart, as they differ between copies of a source."""
+    """A hash of the source files' metadata. It differs between copies of a source, so manifests store it separately."""
     inputs: str | None = None
-    """A fingerprint of the images' sizes, by which a run of format 1 knows its data."""
+    """A fingerprint of the images' file sizes, by which a run of format 1 identifies its data."""
     skipped: tuple[str, ...] = ()
-    """Unreadable images that were left out."""
+    """The unreadable images that were left out."""
     tokens: int | None = None
     documents: int | None = None
 
     @classmethod
     def of(cls, name: str, file: Location, /, **details: Any) -> Self:
-        """Give the local file before it is uploaded, where there is one."""
+        """Describe a file. Where possible, pass the local file before it is uploaded, to avoid reading it back."""
         return cls(name=name, size=file.stat().st_size, sha256=sha256_of(file), **details)
 
     def damage(self, folder: Location, *, checksum: bool) -> str | None:
@@ -53,13 +53,13 @@ class FileRecord(BaseModel, frozen=True):
 
 
 class Stored(BaseModel, frozen=True):
-    """The part that `manifest.json` and `settings.json` share."""
+    """The fields that `manifest.json` and `settings.json` share."""
 
     format_version: int = FORMAT_VERSION
     kind: Kind
     settings: dict[str, Any]
     code: tuple[Code, ...] = ()
-    """Each version that has written to the folder, oldest first."""
+    """Every version of the code that has written to the folder, oldest first."""
 
     @classmethod
     def from_file(cls, file: Location, *kinds: Kind) -> Self:
@@ -99,7 +99,7 @@ def verify(folder: Location, files: Iterable[FileRecord], remedy: str, *, checks
 
 
 def verify_rewritten(folder: Location, files: Iterable[FileRecord], remedy: str) -> None:
-    """A quick `verify`, which reads only the files that have been written since the manifest was."""
+    """Verify the checksums of only those files that changed after the manifest was written."""
     statuses = statuses_in(folder)
     written = statuses[MANIFEST].st_ctime_ns
     later = [each for each in files if each.name in statuses and statuses[each.name].st_ctime_ns > written]

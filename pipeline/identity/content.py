@@ -1,7 +1,7 @@
-"""Hashes of content, and the cache that spares reading unchanged files again.
+"""Content hashes, and a cache that avoids reading unchanged files again.
 
-A stamp is what the file system says of some files. While it stays the same, so does their content. When it changes, as
-it does in a copy, the files are read again, so a stamp alone never makes two things differ.
+A stamp is a hash of files' metadata. While it stays the same, their content is assumed unchanged. When it changes, as
+it does in a copy, the files are hashed again, so a different stamp alone never makes two inputs differ.
 """
 
 import hashlib
@@ -27,14 +27,14 @@ def stamp_of(*files: Location) -> str:
 
 
 def remembered[Value](stamp: str, compute: Callable[[], Value]) -> Value:
-    """What `compute` gave under this stamp, in any earlier command. It must be plain JSON."""
+    """Return the value cached on disk under `stamp`, or compute and cache it. The value must be plain JSON."""
     with suppress(OSError, ValueError):
         return json.loads((cache_folder() / "identities" / stamp).read_bytes())
     return remember(stamp, compute())
 
 
 def remember[Value](stamp: str, value: Value) -> Value:
-    with suppress(Fault, UserError):  # a home folder may be full, or read-only on compute nodes
+    with suppress(Fault, UserError):  # the home folder may be full, or read-only on compute nodes
         write_json(cache_folder() / "identities" / stamp, value)
     return value
 
@@ -44,7 +44,7 @@ def file_sha256(file: Location) -> str:
 
 
 def once_per_command[**Arguments, Value](function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
-    """For a look at inputs that many jobs of one command share."""
+    """Cache a function until `begin_command`, so that the jobs of one command inspect shared inputs only once."""
     _caches.append(cache(function))
     return _caches[-1]
 

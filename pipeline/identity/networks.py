@@ -1,4 +1,4 @@
-"""Pretrained networks, known by their files. Nothing here downloads: of one that is not here yet, nothing is known."""
+"""Identify pretrained networks by their files. Nothing here downloads, so an uncached network's identity is None."""
 
 import hashlib
 import json
@@ -14,19 +14,19 @@ from pipeline.identity.content import file_sha256, fingerprint, remembered, stam
 
 PAPERS_VAES = {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"}
 PAPERS_ENCODER = "d3aeecfa2f2d63da"
-"""The two share it, as only their decoders were fine-tuned."""
+"""The hash of the encoder that both VAEs share. Only their decoders were fine-tuned."""
 _TOKENIZER_TABLES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model")
 
 
 class KnownVAE(NamedTuple):
     identity: str
     encoder: str
-    """VAEs that share this have the same latents, so each one's decoder fits the other's."""
+    """A hash of the encoder. VAEs with the same encoder have the same latents, so their decoders are compatible."""
     scale: float
 
 
 def absolute_name(name: str) -> str:
-    """A folder's, which then holds from anywhere. A Hub name stays as it is."""
+    """Make a folder's path absolute, so that it works from any directory. A Hub name is returned unchanged."""
     folder = Path(name).expanduser()
     return str(folder.resolve()) if folder.is_dir() else name
 
@@ -39,12 +39,12 @@ def find_vae(latents: Latents, near: Location) -> Latents:
 
 
 def find_tokenizer(name: str, near: Location) -> str:
-    """Whoever uses it checks its table of tokens."""
+    """Find a tokenizer whose folder may have moved. The caller must check that the vocabulary is the right one."""
     return _find_again(name, near, lambda folder: bool(tokenizer_identity(folder)))
 
 
 def _find_again(name: str, near: Location, is_it: Callable[[str], bool]) -> str:
-    """A folder that has moved along with its project lies under the end of its old path, somewhere above `near`."""
+    """Find a folder that moved with its project, by trying each suffix of its old path under each parent of `near`."""
     parts = Path(name).parts
     if not (Path(name).is_absolute() and isinstance(near, Path)) or is_it(name):
         return name
@@ -65,7 +65,7 @@ def vae_identity(name: str) -> str | None:
 
 
 def tokenizer_identity(name: str) -> str | None:
-    """Its table of tokens is not enough: the merges and the normalizer decide too."""
+    """Hash the tokenizer's files. The vocabulary is not enough, as the merges and the normalizer also affect tokens."""
     for table in ("tokenizer.json", *_TOKENIZER_TABLES):
         if folder := cached_folder(name, table):
             names = [table] if table == "tokenizer.json" else _TOKENIZER_TABLES
@@ -79,7 +79,7 @@ def config_identity(folder: Path) -> str:
 
 
 def _config(file: Path) -> dict:
-    """Without the notes on who saved it."""
+    """Read a config without the keys that only record where and by which library version it was saved."""
     try:
         stored = json.loads(file.read_bytes()).items()
     except (ValueError, AttributeError):
@@ -88,7 +88,7 @@ def _config(file: Path) -> dict:
 
 
 def _encoder_of(weights: Path) -> str:
-    """In fp16 and without the tensors' names, so that it survives being saved again by another diffusers."""
+    """Hash the encoder's tensors in fp16 and without names, so that re-saving with another diffusers keeps the hash."""
     from dit.weights.loading import read_tensors
 
     tensors = (x for name, x in read_tensors(weights)[0].items() if name.startswith(("encoder.", "quant_conv.")))

@@ -1,4 +1,4 @@
-"""Figures and samples as images inside the page."""
+"""Render figures and samples as images to embed in the report."""
 
 import base64
 import io
@@ -17,7 +17,7 @@ from pipeline.shards import texts
 from pipeline.shards.images import PREVIEW
 
 _STYLE = {
-    "svg.fonttype": "none",  # the browser draws the text, in whatever script a name is
+    "svg.fonttype": "none",  # let the browser draw the text, so that names in any script work
     "svg.hashsalt": "",
     "font.family": "sans-serif",
     "font.size": 9,
@@ -35,7 +35,7 @@ def data_url(kind: str, content: bytes) -> str:
 
 
 def draw(figure: Figure, runs: Sequence[str]) -> str:
-    """A run has the same colour in every figure."""
+    """Draw a figure as an SVG data URL. A run's index in `runs` sets its colour, which is the same in every figure."""
     import matplotlib
     from matplotlib.figure import Figure as Canvas
     from matplotlib.lines import Line2D
@@ -66,7 +66,7 @@ def draw(figure: Figure, runs: Sequence[str]) -> str:
             axes.xaxis.set_minor_formatter(NullFormatter())
         engineering = EngFormatter(sep="")
         axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}" if x < 1000 else engineering(x) if x < 1e9 else f"{x:.0e}")
-        if not figure.marked:  # the first rows of a loss would flatten the rest
+        if not figure.marked:  # clip the y-axis, or the high early losses would flatten the rest of the curve
             values = sorted(y for series in figure.series for _, y in series.points)
             if (top := values[int(0.97 * len(values))]) > values[0]:
                 axes.set_ylim(values[0] - 0.05 * (top - values[0]), top + 0.15 * (top - values[0]))
@@ -86,7 +86,7 @@ class Strip(NamedTuple):
 
 
 def strip(samples: Location) -> Strip | None:
-    """The first samples, in a row. Sample i has the same noise and label in every folder of one seed."""
+    """Show the first samples in a row. Sample i has the same noise and label in every folder with the same seed."""
     with suppress(FileNotFoundError):
         if manifest := read_json(samples / MANIFEST, None):
             if manifest["kind"] == "texts":

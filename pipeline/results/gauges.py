@@ -1,4 +1,4 @@
-"""A run's newest scores, for Prometheus."""
+"""Expose a run's newest scores to Prometheus."""
 
 import threading
 import time
@@ -12,7 +12,7 @@ from pipeline.results.scores import StoredScore, newest_scores, samples_homes
 
 
 class ScoreGauges:
-    """A scrape shows what the last look found, and starts another in the background: storage may be slow."""
+    """Storage may be slow, so a scrape returns the scores last read and refreshes them in the background."""
 
     def __init__(self, run: Location) -> None:
         self._run, self._scores = run, list[StoredScore]()

@@ -1,4 +1,4 @@
-"""A report replaces only a file that it can prove to have written. A user's `report.csv` may lie in the same folder."""
+"""A report overwrites only files that dit-suite provably wrote, since a user may have a `report.csv` there too."""
 
 import hashlib
 from contextlib import suppress
@@ -7,7 +7,7 @@ from infra.storage.files import Location, write_bytes
 from pipeline.results.drawing import data_url
 
 _RECEIPTS = ".dit-reports"
-"""Holds an empty file for each content that we wrote, named by its hash. Jobs that write at once cannot spoil that."""
+"""This folder has an empty file for each version that we wrote, named by its hash, so concurrent jobs cannot clash."""
 _IN_OUR_PAGES = b'download="report.csv">Download every score as CSV</a>'
 
 
@@ -16,9 +16,9 @@ def table_beside(page: Location) -> Location:
 
 
 def someone_elses(page: Location) -> Location | None:
-    """The page or its table, if either is there and is not as we left it."""
+    """Return the page or its CSV if it exists and we did not write it, or if it has been edited since."""
     text, rows = _read(page), _read(table := table_beside(page))
-    # Format 1 had none, and a copy may leave hidden files behind.
+    # Format 1 wrote no receipts, and copying a folder may leave hidden files behind.
     has_receipts = (page.parent / _RECEIPTS / page.name).exists()
     if text is not None and not (_receipt(page, text).is_file() if has_receipts else _IN_OUR_PAGES in text):
         return page

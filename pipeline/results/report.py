@@ -1,4 +1,4 @@
-"""One self-contained HTML page for a run, a sweep or a folder of them, and its CSV."""
+"""Write one self-contained HTML page and a CSV for a run, a sweep or a folder of them."""
 
 from pathlib import Path
 
@@ -47,7 +47,7 @@ def write_report(folder: Location, file: Location | None = None) -> None:
 
 
 def refresh_report(folder: Location) -> None:
-    """After other work, whose result must not be lost to a failure here."""
+    """Write the report after other work. A failure is only printed, so that it cannot lose that work's result."""
     try:
         write_report(folder)
     except (UserError, Fault, OSError) as error:

@@ -1,4 +1,4 @@
-"""Stored scores."""
+"""Read the scores that are stored with samples."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ class StoredScore:
 
     @property
     def values(self) -> dict[str, float]:
-        """The Fréchet distance or GenPPL comes first."""
+        """The numeric scores by key. The Fréchet distance or GenPPL comes first."""
         return {key: value for key, value in self.record.items() if isinstance(value, float)}
 
     @property
@@ -46,7 +46,7 @@ class StoredScore:
 
     @property
     def against(self) -> str:
-        """Two scores compare only if this is the same."""
+        """The reference or scorer, with a short hash. Two scores are comparable only if this is the same."""
         if self.is_text:
             name, identity = self.record["scorer"]["name"], self.record["scorer"]["sha256"]
         else:
@@ -65,7 +65,7 @@ def read_score(file: Location) -> dict[str, Any] | None:
 
 
 def scores_in(samples: Location) -> list[dict[str, Any]]:
-    """Newest first. A score counts only for the samples that it was of, which a remade shard may have changed."""
+    """Return the scores of the current samples, newest first. Rebuilding a shard may invalidate older scores."""
     names = sorted(file.name for file in samples.glob(f"{SCORES}/[!.]*.json"))
     records = [record for name in names if (record := read_score(samples / SCORES / name))]
     if records and (samples / MANIFEST).is_file():
@@ -79,7 +79,7 @@ def scores_of(run: Location, samples: Location) -> list[StoredScore]:
 
 
 def are_of(run: Location, sampling: dict[str, Any]) -> bool:
-    """Whether samples are of this run's weights, and not of another run that once lay in its place."""
+    """Return whether samples came from this run's weights, rather than from an earlier run at the same path."""
     weights = sampling["weights"]
     return ledger.has_made(run, weights["step"] or 0, weights["kind"], weights["sha256"])
 
@@ -89,12 +89,12 @@ def samples_homes(run: Location) -> tuple[Location, ...]:
 
 
 def sample_folders(homes: tuple[Location, ...]) -> list[Location]:
-    """Oldest step first."""
+    """Return the sample folders, sorted by step."""
     return sorted((folder for home in homes for folder in home.glob("step-[0-9]*")), key=lambda folder: folder.name)
 
 
 def newest_scores(run: Location, homes: tuple[Location, ...]) -> list[StoredScore]:
-    """Those of the latest step that has any."""
+    """Return the scores of the latest step that has any."""
     found: list[StoredScore] = []
     for folder in reversed(sample_folders(homes)):
         if found and folder.name.split("-")[1] != found[0].folder.name.split("-")[1]:

@@ -1,4 +1,4 @@
-"""`state.json`: how a run's latest attempt went."""
+"""`state.json` records how a run's latest attempt went."""
 
 import os
 from collections.abc import Iterator
@@ -29,14 +29,14 @@ def read_state(run: Location) -> State | None:
 
 @contextmanager
 def attempt(run: Location, lease: Lease) -> Iterator[int]:
-    """Gives the number of attempts before this one."""
+    """Record an attempt and any error that ends it. Yields the number of earlier attempts."""
     before = read_state(run)
     state = State(restarts=before.restarts + 1 if before else 0, slurm_job=os.environ.get("SLURM_JOB_ID"))
     write_json(run / STATE, state.model_dump())
     try:
         yield state.restarts
     except Exception as error:
-        with suppress(Fault, UserError, OSError):  # the storage may be what failed
+        with suppress(Fault, UserError, OSError):  # the storage itself may have failed
             lease.check()
             write_json(run / STATE, state.model_dump() | {"error": explain(error)})
         raise

@@ -1,4 +1,4 @@
-"""Where each run stands."""
+"""Read and format the status of each run."""
 
 import shutil
 from collections.abc import Sequence
@@ -31,13 +31,13 @@ class Status(NamedTuple):
     steps: int | None = None
     loss: float | None = None
     rate: float | None = None
-    """Images or tokens a second."""
+    """The throughput, in images or tokens per second."""
     seconds_left: float | None = None
     score: dict[str, Any] | None = None
     error: str | None = None
     unit: str = "images"
     unscored: int = 0
-    """Evaluations that are due and have no score: under way, failed or cancelled."""
+    """The number of evaluations that are due but have no score, because they are running, failed or were cancelled."""
     slurm_job: str | None = None
 
 
@@ -54,7 +54,7 @@ def slurm_queue() -> Queue:
 
 
 def not_yet_runs(jobs: Queue, runs: Sequence[Run], statuses: Sequence[Status]) -> list[Status]:
-    """A training job has no folder to be found by until some seconds after its first start."""
+    """List the Slurm training jobs that have no run folder yet. It appears some seconds after a job first starts."""
     tags, known = {folder_tag("train", run.folder) for run in runs}, {status.slurm_job for status in statuses}
     return [
         Status(f"{name.partition('.')[0]} (job {task.id})", _SLURM_STATES[task.state], slurm_job=task.id)
@@ -118,7 +118,7 @@ def _unscored(run: Run, step: int) -> int:
 
 
 def score_form(statuses: Sequence[Status]) -> str:
-    """It names the reference or scorer where those of one metric differ."""
+    """Return the format string for scores. It names the reference or scorer if runs differ in it for one metric."""
     kinds = {(each.score["metric"], each.score["against"][-8:]) for each in statuses if each.score}
     return "{metric} {value:.2f} at {step:,}" + " against {against}" * (len(kinds) > len(dict(kinds)))
 

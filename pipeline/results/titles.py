@@ -1,4 +1,4 @@
-"""What scores and ways of sampling are called in tables, figures and messages."""
+"""Display names of scores and sampling settings, for tables, figures and messages."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def sampler_title(name: str) -> str:
 
 
 def describe_sampling(how: dict[str, Any]) -> str:
-    """From the settings that samples record."""
+    """Describe the sampling settings that are stored with samples."""
     sampler = sampler_title(how["sampler"])
     if "temperature" in how:
         return f"{how['steps']} {sampler} steps, temperature {how['temperature']:g}"
@@ -34,5 +34,5 @@ def describe_sampling(how: dict[str, Any]) -> str:
 
 
 def guidance_interval(how: dict[str, Any]) -> tuple[float, ...]:
-    """Older samples do not name one."""
+    """Return the guidance interval. Older samples do not record one, and were guided throughout."""
     return tuple(how.get("guidance_interval", (0.0, 1.0)))

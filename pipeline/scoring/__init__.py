@@ -1,1 +1,1 @@
-"""From sets of images to the statistics that scores compare."""
+"""Read sets of images or texts, and compute the statistics that scores compare."""

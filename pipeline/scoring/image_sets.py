@@ -1,4 +1,4 @@
-"""The three forms in which images can be scored: sample shards, an .npz, and an image source."""
+"""Open images for scoring from sample shards, an .npz file or an image source."""
 
 import zipfile
 from collections.abc import Callable, Collection, Iterator
@@ -30,7 +30,7 @@ from pipeline.sources.pixels import Unreadable, centre_crop
 from pipeline.sources.source import Source
 from pipeline.sources.splits import PACKS
 
-_MOST_SAMPLES = 50_000  # a larger set is a reference, and the order of its other images does not matter
+_MOST_SAMPLES = 50_000  # a larger set must be a reference, so the order of its remaining images does not matter
 _STORED_STATISTICS = {"pooled": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}
 
 
@@ -44,27 +44,27 @@ def _of_the_whole(identity: str, count: int) -> str:
 
 @dataclass(frozen=True, eq=False)
 class ImageSet:
-    """It pickles, so a set is listed once, and not again by the rank that scores it."""
+    """Images to score. The set is picklable, so the rank that scores it does not have to list it again."""
 
     location: Location
     count: int
     size: int | None
     identity: Callable[[int], str]
-    """Of the content of so many images."""
+    """Returns a content hash for the first n images."""
     images: Callable[[int], Iterator[np.ndarray]]
-    """So many of them, each uint8 (size, size, 3)."""
+    """Yields the first n images, each uint8 (size, size, 3)."""
     settings: dict[str, Any] | None = None
-    """How they were sampled, where that is known."""
+    """The sampling settings, if they are known."""
     statistics: dict[str, Gaussian] = field(default_factory=dict)
-    """Of the 2015 Inception over a whole data set, as ADM's reference files hold them."""
+    """Precomputed statistics of the 2015 Inception over a whole data set, as in ADM's reference files."""
     check: Callable[[int], object] = _nothing_to_check
-    """Refuses, before any long work, a set whose first so many images will not all open."""
+    """Raises an error, before any long work starts, if one of the first n images cannot be opened."""
 
 
 def open_image_set(
     location: Location, crop: int | None, leave_out: Collection[str] = (), split: Split | None = None
 ) -> ImageSet:
-    """The options apply to image sources. Without a crop, their images must be squares of one size."""
+    """Open any of the three forms. The options apply to image sources, which need a `crop` unless square and equal."""
     if location.suffix == ".npz" and not location.exists():
         raise UserError(f"{location} does not exist. docs/evaluation.md says where to download ADM's reference files.")
     is_npz = location.is_file() and not location.name.lower().endswith(PACKS)
@@ -92,7 +92,7 @@ def _shard_images(folder: Location, manifest: ShardManifest, count: int) -> Iter
 
 def _from_source(location: Location, crop: int | None, leave_out: Collection[str], split: Split | None) -> ImageSet:
     source = open_source(location, split, None)
-    # Folders come sorted by class. That would lower the Inception Score, and bias any subset.
+    # Shuffle, because folders are sorted by class. That would lower the Inception Score and bias any subset.
     order = RowRandom.of(torch.arange(len(source.entries)), "scoring order").keys.argsort(stable=True).tolist()
     order = [index for index in order if source.entries[index].name not in leave_out]
     size = len(_read(source, location, crop, order[0], crop))
@@ -102,7 +102,7 @@ def _from_source(location: Location, crop: int | None, leave_out: Collection[str
 
 
 def _source_identity(source: Source, order: list[int], size: int, count: int) -> str:
-    """In blocks of a usual shard's size, whose hashes are known already if the source has been encoded."""
+    """Hash the images in blocks of the default shard size, whose hashes are cached if the source has been encoded."""
     blocks = list(batched(sorted(order[:count]), EncodeSettings().shard_size))
     contents = []
     with progress("Hashing images", len(blocks), show=len(blocks) > 20) as advance:
@@ -120,7 +120,7 @@ def _check_source(source: Source, order: list[int], count: int) -> None:
 def _source_images(
     source: Source, read: Callable[[int], np.ndarray], order: list[int], count: int
 ) -> Iterator[np.ndarray]:
-    """A source may reorder only within a chunk, so that each of the first chunks is a fair draw."""
+    """Read in shuffled order. A source may reorder only within an Inception Score chunk, so chunks stay random."""
     bounds = [*range(0, min(count, _MOST_SAMPLES + 1), CHUNK), count]
     indices = (index for start, stop in pairwise(bounds) for index in source.in_reading_order(order[start:stop]))
     return prefetch(read, indices, threads=min(cpu_cores(), 16), depth=256)
@@ -168,7 +168,7 @@ def _from_npz(file: Location) -> ImageSet:
 
 
 def _npz_images(file: Location, count: int) -> Iterator[np.ndarray]:
-    """Streamed: 50,000 images at 256 px are 10 GB."""
+    """Stream the images, since 50,000 of them at 256 px take 10 GB."""
     try:
         with file.open("rb") as content, zipfile.ZipFile(content) as archive, archive.open("arr_0.npy") as stream:
             _, size = _read_header(stream, file)

@@ -1,4 +1,4 @@
-"""Which network gives the features, and what its scores may be called."""
+"""Choose the feature extractor, and name the scores that it gives."""
 
 import json
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ STAND_IN = "stand-in"
 @dataclass(frozen=True)
 class Network:
     name: str
-    """The `features` setting, or STAND_IN for an Inception with other weights than those of 2015."""
+    """The `features` setting, or STAND_IN for an Inception whose weights are not those of 2015."""
     weights: Path
     sha256: str
 
@@ -53,7 +53,7 @@ class Network:
         return dinov2.resize(pixels) if self.is_dinov2 else pixels
 
     def name_scores(self, scores: dict[str, float]) -> dict[str, float]:
-        """Only the 2015 Inception's scores get the names that papers use."""
+        """Name the scores. Only those of the 2015 Inception get the names that papers use, such as `fid`."""
         if self.name == "inception":
             return scores
         neutral = {"fid": "fd", "sfid": "spatial_fd", "inception_score": "classifier_score"}

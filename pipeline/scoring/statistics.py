@@ -1,4 +1,4 @@
-"""One pass of a network over a set of images, and the cache that spares a reference a second one."""
+"""Extract feature statistics from a set of images. A reference's statistics are cached on disk."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ from pipeline.scoring.networks import Network
 from pipeline.settings.site import cache_folder
 
 REFERENCE_POINTS = 10_000
-"""How many reference images precision and recall use, as in ADM's reference files."""
+"""The number of reference images that precision and recall use, as in ADM's reference files."""
 _FITTED = ("pooled", "spatial")
 _ROWS_PER_UPDATE = 512  # a covariance update costs nearly the same for one row as for hundreds
 
@@ -36,7 +36,7 @@ _ROWS_PER_UPDATE = 512  # a covariance update costs nearly the same for one row 
 class Statistics:
     gaussians: dict[str, Gaussian]
     points: Tensor
-    """Pooled features, for precision and recall."""
+    """The pooled features, for precision and recall."""
     logits: Tensor | None = None
 
 
@@ -90,7 +90,7 @@ class Extractor:
                 for start in range(0, len(group), self.batch):
                     pixels = torch.from_numpy(np.stack(group[start : start + self.batch]))
                     with torch.no_grad(), exact_float32():
-                        # A copy: DINOv2's output is a view that would keep all of its tokens in memory.
+                        # Clone, because DINOv2's output is a view that would keep all of its tokens in memory.
                         outputs.append({name: x.clone() for name, x in module(pixels.to(self.device)).items()})
                     advance(len(pixels))
                 yield {name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}
@@ -102,5 +102,5 @@ def _store(cache: Path, statistics: Statistics) -> None:
         tensors |= {f"{name}.mean": mean, f"{name}.covariance": covariance}
     try:
         write_bytes(cache, save(tensors))
-    except Fault as fault:  # hours of work must still end in a score
+    except Fault as fault:  # a failure to cache must not waste hours of feature extraction
         say(f"The reference's statistics are not cached. {fault}")

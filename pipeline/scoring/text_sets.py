@@ -1,4 +1,4 @@
-"""The two forms in which text can be scored: sample shards, and JSON Lines from any model."""
+"""Open texts for scoring from sample shards, or from a JSON Lines file written by any model."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ class TextSet:
     texts: list[str]
     identity: str
     tokens: list[np.ndarray] | None = None
-    """As generated, where that is known."""
+    """The token ids that the model generated, if they are known."""
     settings: dict[str, Any] | None = None
 
 

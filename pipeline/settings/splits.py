@@ -1,4 +1,4 @@
-"""The splits that a data set of images or text may come with."""
+"""Recognise the train, validation and test splits of a data set by their names."""
 
 import re
 from typing import Literal
@@ -9,11 +9,11 @@ SPLITS: dict[str, Split] = {
     **dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-"""By the words that name them."""
+"""Maps each word that names a split to that split."""
 
 
 def split_words(name: str) -> list[Split]:
-    """The splits that its words name, in order, as in `validation-00003.parquet` or `testset.jsonl`."""
+    """Return the splits that the words of `name` refer to, in order, as in `val-00003.parquet` or `testset.jsonl`."""
     words = (re.sub("(set|data|images|labels)$", "", word) for word in re.findall("[a-z]+", name.lower()))
     return [SPLITS[word] for word in words if word in SPLITS]
 
@@ -24,6 +24,6 @@ def split_of(name: str) -> Split | None:
 
 
 def plain_split(path: str) -> Split | None:
-    """That the first folder or file of the path names which has no other word, as `test/` or `test-01.txt`."""
+    """Return the split of the first path component that is only a split's name, such as `test/` or `test-01.txt`."""
     stems = (re.sub(r"[\W\d_]+", "", part.partition(".")[0].lower()) for part in path.split("/"))
     return next((SPLITS[stem] for stem in stems if stem in SPLITS), None)

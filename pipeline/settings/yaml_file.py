@@ -1,4 +1,4 @@
-"""YAML that means what it looks like."""
+"""Load YAML without the surprising conversions of YAML 1.1."""
 
 import os
 import re
@@ -13,16 +13,16 @@ from infra.errors import UserError
 
 LARGEST_FILE_BYTES = 2**20
 MOST_VALUES = 100_000
-"""With every alias written out. A few lines of them can stand for billions."""
+"""The limit on values once aliases are expanded. A few lines of aliases can expand to billions of values."""
 
 
 class _Loader(yaml.SafeLoader):
     def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
-        """YAML 1.1 reads 010 as 8 and 1:30 as 90. As text, 010 still becomes 10 for a number, and stays for a name."""
+        """Keep 010 and 1:30 as text, which YAML 1.1 reads as 8 and 90. A numeric setting then parses 010 as 10."""
         return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9]\d*(_\d{3})*)", node.value) else node.value
 
     def construct_expanded(self, node: yaml.ScalarNode) -> str:
-        """Or `data: $SCRATCH/data` would fill a folder that is called $SCRATCH."""
+        """Expand environment variables, or `data: $SCRATCH/data` would create a folder named $SCRATCH."""
         try:
             return Template(node.value).substitute(os.environ)
         except (KeyError, ValueError):
@@ -32,15 +32,15 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_constructor("tag:yaml.org,2002:str", _Loader.construct_expanded)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_expanded)  # a folder may be named by a date
-# YAML 1.1 takes 1e-4 for text, because it has no dot.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_expanded)  # a folder may be named like a date
+# YAML 1.1 reads 1e-4 as a string, because it has no dot.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d_]*\.?\d*[eE][-+]?\d+$"), "-+0123456789"
 )
 
 
 def _keys(node: yaml.Node) -> Iterator[tuple[tuple[str, ...], int]]:
-    """Each key's path and line, in the file's order. It refuses a repeated key, and runaway aliases."""
+    """Yield each key's path and line in file order. Repeated keys and oversized alias expansions are errors."""
     stack: list[tuple[yaml.Node, tuple[str, ...], int]] = [(node, (), 0)]
     for _ in range(MOST_VALUES):
         if not stack:
@@ -63,7 +63,7 @@ def _keys(node: yaml.Node) -> Iterator[tuple[tuple[str, ...], int]]:
 
 
 def line_of(file: Path, name: str) -> int | None:
-    """Of a dotted setting. In a sweep's lists it may stand below other keys."""
+    """Return the line of a dotted setting. In a sweep's lists, the setting may be nested under other keys."""
     root = yaml.compose(file.read_bytes(), _Loader)
     parts = tuple(part for part in name.split(".") if not part.isdecimal())
     found = [(len(path), line) for path, line in (_keys(root) if root else ()) if path[-len(parts) :] == parts]

@@ -1,1 +1,1 @@
-"""Webdataset shards: writing them in pieces, and reading them in order or by index."""
+"""Write webdataset shards in parallel, and read them sequentially or by index."""

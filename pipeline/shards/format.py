@@ -1,4 +1,4 @@
-"""What a folder of shards looks like on disk."""
+"""The on-disk layout of a folder of shards."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from pipeline.folders.output import SETTINGS
 from pipeline.identity.content import fingerprint
 
 INDEX_ROW = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4"), ("label", "<i4")])
-"""An example's main member (its moments or its PNG): where it lies in the tar, and its checksum."""
+"""An index row has the position and checksum of an example's main tar member (its moments or PNG), and its label."""
 
 PAYLOADS: dict[Kind, str] = {"latents": "moments.npy", "tokens": "tokens.npy", "samples": "png", "texts": "tokens.npy"}
 VALIDATION = "validation"
@@ -31,7 +31,7 @@ class Example(NamedTuple):
     payload: bytes
     text: str | None = None
     blocks: Sequence[tuple[int, int, int]] | None = None
-    """The offset, size and label of each row of the index. Default: one row for the whole payload."""
+    """The offset, size and label of each index row. By default, one row covers the whole payload."""
     tokens: int = 0
 
 
@@ -46,7 +46,7 @@ def index_name(shard: str) -> str:
 class ShardManifest(Manifest, frozen=True):
     count: int
     classes: list[str] | None = None
-    """Names by label."""
+    """The class names, indexed by label."""
     stamps: dict[str, str] = {}  # noqa: RUF012
 
     @classmethod
@@ -67,7 +67,7 @@ class ShardManifest(Manifest, frozen=True):
 
     @classmethod
     def read_whole(cls, folder: Location, kind: Kind) -> Self:
-        """For a score: every shard is there, and no other is. `verify` them before a long use."""
+        """Read the manifest, and check that no shard is missing or extra. This skips most checksums; see `verify`."""
         manifest = cls.read(folder, kind)
         if strays := {file.name for file in folder.glob("[!.]*.tar")} - {shard.name for shard in manifest.shards}:
             raise UserError(f"{folder / min(strays)} is not in the manifest, so it is of other samples. Move it away.")
@@ -80,7 +80,7 @@ class ShardManifest(Manifest, frozen=True):
 
     @property
     def identity(self) -> str:
-        """Of the bytes."""
+        """A hash of the shards' bytes."""
         return fingerprint([shard.sha256 for shard in self.shards])
 
     @property
@@ -91,8 +91,8 @@ class ShardManifest(Manifest, frozen=True):
 
 
 def read_in_order(folder: Location, manifest: ShardManifest) -> Iterator[dict]:
-    """Each example's members. Verify the files first: a tar that is cut at a header ends without a word."""
-    # Not WebDataset(path): it reads a path as a URL, with braces to expand and `pipe:` to run.
+    """Yield each example's members. Verify the files first, since a tar truncated at a header ends silently."""
+    # WebDataset(path) would treat the path as a URL, expanding braces and running `pipe:` commands.
     from webdataset.tariterators import group_by_keys, tar_file_expander
 
     for shard in manifest.shards:

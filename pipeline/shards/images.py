@@ -1,4 +1,4 @@
-"""Sample shards, `INDEX.png` and `INDEX.cls`, and the two other forms that samples are exported in."""
+"""Image sample shards, which hold `INDEX.png` and `INDEX.cls`, and their export as a preview or an .npz file."""
 
 import io
 import math
@@ -20,18 +20,18 @@ _PREVIEW_COLUMNS = 10
 
 def to_payload(pixels: np.ndarray) -> bytes:
     buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)  # lossless at any level; this is the fastest
+    Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)  # every level is lossless, and this one is fastest
     return buffer.getvalue()
 
 
 def read_images(folder: Location, manifest: ShardManifest) -> Iterator[tuple[np.ndarray, int]]:
-    """Pixels and labels."""
+    """Yield each sample's pixels and label."""
     for sample in read_in_order(folder, manifest):
         yield np.asarray(Image.open(io.BytesIO(sample["png"]))), int(sample["cls"])
 
 
 def write_preview(file: Path, folder: Location, manifest: ShardManifest) -> None:
-    """A grid of the first samples, row by row."""
+    """Write a grid of the first samples, in row-major order."""
     size = manifest.settings["size"]
     side = max(1, min(_PREVIEW_COLUMNS, _PREVIEW_PIXELS // size))
     images = [pixels for pixels, _ in islice(read_images(folder, manifest), side**2)]
@@ -43,9 +43,9 @@ def write_preview(file: Path, folder: Location, manifest: ShardManifest) -> None
 
 
 def write_npz(file: Path, folder: Location, manifest: ShardManifest) -> None:
-    """ADM's format: `arr_0` is uint8 (N, H, W, 3) and `arr_1` the labels. Streamed, since 50,000 images are 10 GB."""
+    """Write ADM's format: `arr_0` is uint8 (N, H, W, 3), `arr_1` the labels. It streams, as 50,000 images are 10 GB."""
     size, labels = manifest.settings["size"], []
-    with zipfile.ZipFile(file, "w") as archive:  # a bare ZipInfo has no time, so the same samples give the same bytes
+    with zipfile.ZipFile(file, "w") as archive:  # a bare ZipInfo has a fixed timestamp, so the bytes are reproducible
         with archive.open(zipfile.ZipInfo("arr_0.npy"), "w", force_zip64=True) as stream:
             header = {"descr": "|u1", "fortran_order": False, "shape": (manifest.count, size, size, 3)}
             np.lib.format.write_array_header_1_0(stream, header)

@@ -1,6 +1,6 @@
-"""A latent example: `KEY.moments.npy`, float16 (view, moment, 4, I, I).
+"""Latent shards. Each example is `KEY.moments.npy`, a float16 array of shape (view, moment, 4, I, I).
 
-The views are the image and its mirror image; the moments are the posterior's mean and std, already scaled.
+The views are the image and its horizontal flip. The moments are the posterior's mean and std, already scaled.
 """
 
 import numpy as np
@@ -14,10 +14,10 @@ VIEWS, MOMENTS = 2, 2
 
 
 def identity(shards: ShardManifest) -> str | None:
-    """Of the images and how they were encoded, not of the bytes: purged shards can be remade on other hardware."""
+    """Hash the source images and encoding settings, not the bytes, so that shards can be rebuilt on other hardware."""
     settings, made_from = shards.settings, [(shard.content, shard.skipped) for shard in shards.shards]
     if not all(content for content, _ in made_from):
-        return None  # format 1
+        return None  # format 1 recorded no content hashes
     how = [settings[name] for name in ("size", "scale", "upright", "inputs")]
     return fingerprint(settings["source"]["file_names"], settings["source"]["class_names"], how, made_from)
 
@@ -31,7 +31,7 @@ def to_payload(moments: np.ndarray) -> bytes:
 
 
 def read_moments(reader: ShardReader, examples: np.ndarray, latent_shape: tuple[int, int, int]) -> np.ndarray:
-    """(example, view, moment, 4, I, I). It takes each file's tail: parsing the header costs more than the read."""
+    """Return (example, view, moment, 4, I, I). The .npy header is skipped, as parsing it costs more than the read."""
     moments = np.empty((len(examples), VIEWS, MOMENTS, *latent_shape), "<f2")
     raw, size = moments.data.cast("B"), moments[0].nbytes
     for row, payload in enumerate(reader.payloads(examples)):

@@ -1,6 +1,6 @@
-"""Writing shards as independent pieces. Piece i depends only on the settings and i, never on who wrote it.
+"""Write shards as independent pieces. Piece i depends only on the settings and on i, not on which rank writes it.
 
-A piece is a tar, its index, and last a receipt. When every piece has one, the receipts become the manifest.
+A piece is a tar, its index and a receipt, written in that order. When all are done, the receipts become the manifest.
 """
 
 import tarfile
@@ -26,7 +26,7 @@ from pipeline.identity.content import remembered
 from pipeline.shards.format import INDEX_ROW, PAYLOADS, VALIDATION, Example, ShardManifest, index_name, shard_name
 
 Guard = Lease | Share
-"""Checked before a piece is stored."""
+"""A claim on the output folder. It is checked before each piece is stored."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Pieces:
     total: int
     shard_size: int
     first_validation: int | None = None
-    """The pieces from this one on are named apart."""
+    """The pieces from this index on are named as validation shards."""
 
     def __len__(self) -> int:
         return -(-self.total // self.shard_size)
@@ -56,8 +56,8 @@ class Pieces:
         return sum(len(self.indices(piece)) for piece in pieces)
 
     def records(self) -> dict[str, FileRecord]:
-        """By name, the finished files that are still there at their full size."""
-        # Receipts first: whoever commits writes the manifest before it removes them.
+        """Return the records, by name, of the finished files that still exist at their full size."""
+        # Read the receipts first, because a concurrent commit writes the manifest and then removes them.
         receipts = list(prefetch(partial(read_json, default=[]), _receipts(self.folder), threads=8, depth=16))
         records = []
         if (self.folder / MANIFEST).is_file():
@@ -69,7 +69,7 @@ class Pieces:
         return {name: record for name, record in newest.items() if sizes.get(name) == record.size}
 
     def check(self) -> None:
-        """Refuse a folder of other settings or inputs, or one with a file that has been tampered with."""
+        """Raise an error if the folder was made from other settings or inputs, or if one of its files was modified."""
         self.output.check()
         if (self.folder / MANIFEST).is_file():
             manifest, present = self.manifest(), {(each.name, each.sha256) for each in self.records().values()}
@@ -77,7 +77,7 @@ class Pieces:
             verify_rewritten(self.folder, standing, manifest.remedy)
 
     def check_content(self, source: str, stamp: Callable[[int], str], content: Callable[[int], str]) -> None:
-        """Refuse a shard whose part of the source has changed. That is read only if its stamp is a new one."""
+        """Raise an error if a shard's source files have changed. They are read only if their stamp has changed."""
         records = self.records()
         made = {piece: record for piece in range(len(self)) if (record := records.get(self.name(piece)))}
         stamps = {piece: stamp(piece) for piece, record in made.items() if record.content}
@@ -107,7 +107,7 @@ class Pieces:
     def make(
         self, launcher: Launcher, work: Callable[[list[int], Guard, Rank], None], finish: Callable[[Lease], None]
     ) -> None:
-        """Each rank does `work` on its share of the missing pieces. Whoever sees the last one done calls `finish`."""
+        """Run `work` on each rank's share of the missing pieces. The process that sees all done calls `finish`."""
 
         def start(pieces: list[int], guard: Guard) -> None:
             if pieces:
@@ -124,7 +124,7 @@ class Pieces:
             try:
                 with self.output.claim() as lease:
                     return finish(lease)
-            except InUse:  # two tasks ended together
+            except InUse:  # two tasks of a job array finished at the same time
                 time.sleep(HEARTBEAT_SECONDS)
 
     def write(
@@ -134,13 +134,13 @@ class Pieces:
         guard: Guard,
         made_from: Callable[[], dict[str, Any]] = dict,
     ) -> None:
-        """`made_from` gives more fields for the shard's record. It is called once the examples are written."""
+        """Write one piece. `made_from` is called after the examples are written, and adds fields to its record."""
         from webdataset import TarWriter
 
         name, member = self.name(piece), PAYLOADS[self.output.kind]
         rows, tokens = [], 0
         with atomic(self.folder / name) as file:
-            # A fixed time makes the same examples give the same bytes.
+            # A fixed mtime makes the tar's bytes reproducible.
             with file.open("wb") as stream, TarWriter(stream, encoder=False, compress=False, mtime=0) as tar:
                 for example in examples:
                     tar.write(_members(example, member))
@@ -160,7 +160,7 @@ class Pieces:
         write_json(self.folder / RECEIPTS / f"{piece:05d}.json", [shard.model_dump(), index.model_dump()])
 
     def assemble(self, classes: list[str] | None = None) -> ShardManifest:
-        """The manifest of all pieces, not yet written."""
+        """Build the manifest of all pieces, without writing it."""
         records = self.records()
         shards = [records[self.name(piece)] for piece in range(len(self))]
         indexes = [records[index_name(shard.name)] for shard in shards]
@@ -185,7 +185,7 @@ def _members(example: Example, main: str) -> dict[str, str | bytes]:
 
 
 def _index_rows(example: Example) -> np.ndarray:
-    """With offsets from the start of the payload."""
+    """Return an example's index rows, with offsets relative to the start of its payload."""
     blocks = [(0, len(example.payload), example.label or 0)] if example.blocks is None else example.blocks
     payload = memoryview(example.payload)
     return np.array([(at, size, zlib.crc32(payload[at : at + size]), label) for at, size, label in blocks], INDEX_ROW)

@@ -1,4 +1,4 @@
-"""Reading shards by index, in any order. Memory holds the index and nothing else that grows with the data."""
+"""Random access to shards. Only the index is held in memory; nothing else grows with the data set."""
 
 import hashlib
 import io
@@ -23,7 +23,7 @@ _REQUESTS_AT_ONCE = 32
 
 
 class ShardReader:
-    """Examples are numbered through the shards in order. Every read is checked against the index's checksum."""
+    """Reads examples by their position across all shards, and verifies each against the checksum in the index."""
 
     def __init__(self, folder: Location, manifest: ShardManifest, shards: list[FileRecord] | None = None) -> None:
         shards = manifest.shards if shards is None else shards
@@ -51,7 +51,7 @@ class ShardReader:
 
     @contextmanager
     def staged_in(self, scratch: Path, spared_bytes: int = 0) -> Iterator[Staging]:
-        """From the moment that a shard's copy is on this node, it is read there."""
+        """Copy the shards to node-local scratch in the background, and read each from its copy once that is ready."""
         with Staging(self._shards, scratch, spared_bytes) as staging:
             self._staging = staging
             gauges.show(staged_share=lambda: 1 - staging.copies.count(None) / len(staging.copies))

@@ -1,4 +1,4 @@
-"""Text sample shards, `INDEX.txt` and `INDEX.tokens.npy`, and their preview."""
+"""Text sample shards, which hold `INDEX.txt` and `INDEX.tokens.npy`, and their preview."""
 
 import io
 from collections.abc import Iterator

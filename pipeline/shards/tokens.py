@@ -1,6 +1,6 @@
-"""Token shards: `KEY.tokens.npy`, a long run of whole documents, each between BOS and EOS.
+"""Token shards. Each `KEY.tokens.npy` concatenates many whole documents, each between BOS and EOS.
 
-The index has a row for each block of 4,096 tokens, so that a crop is read and checked without its whole run. A
+The index has one row per block of 4,096 tokens, so that a crop can be read and verified without the whole array. A
 block's label is the number of documents that begin in it.
 """
 
@@ -25,10 +25,10 @@ def to_example(key: str, tokens: np.ndarray, document_starts: np.ndarray) -> Exa
 
 
 class Sequences:
-    """Sequences of one length from the joined documents of the training or the validation shards.
+    """Fixed-length sequences from the concatenated documents of the training or validation shards.
 
-    `crops` are the stream as it is stored. `wrapped` blocks, as LangFlow and MDLM have them, are cut from the stream
-    without its BOS markers, two tokens shorter, and framed with BOS and EOS.
+    `crops` are slices of the token stream as stored. `wrapped` sequences, as in LangFlow and MDLM, are slices of length
+    - 2 tokens from the stream without its BOS tokens, and then get a BOS in front and an EOS at the end.
     """
 
     def __init__(
@@ -43,15 +43,15 @@ class Sequences:
         self.tokens = int(self._bounds[-1])
 
     def __len__(self) -> int:
-        """Of sequences that do not overlap."""
+        """Return the number of non-overlapping sequences."""
         return self.tokens // self.stride
 
     def spread(self, count: int) -> np.ndarray:
-        """The offsets of `count` of those, evenly over the whole stream. They repeat if there are fewer."""
+        """Return the offsets of `count` evenly spaced sequences. Some repeat if the stream has fewer than that."""
         return np.arange(count) * len(self) // count * self.stride
 
     def at(self, offsets: np.ndarray) -> np.ndarray:
-        """(offsets, length) in int64."""
+        """Return the sequences at these token offsets, as int64 of shape (len(offsets), length)."""
         firsts, lasts = (np.searchsorted(self._bounds, offsets + shift, "right") - 1 for shift in (0, self.stride - 1))
         wanted = np.unique(
             np.concatenate([np.arange(first, last + 1) for first, last in zip(firsts, lasts, strict=True)])
@@ -69,7 +69,7 @@ class Sequences:
         tokens = np.frombuffer(payload, self._dtype)
         if not self._wrapped:
             return tokens
-        # One id may serve as both markers. It is BOS if text follows, and at the block's end if the label says so.
+        # BOS and EOS may share an id. It is BOS if text follows it; at the end of a block, the label decides.
         is_marker = tokens == self._bos
         beginnings = np.flatnonzero(is_marker & ~np.append(is_marker[1:], False))
         return np.delete(tokens, beginnings[: self.reader.labels[block]])

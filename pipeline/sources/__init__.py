@@ -1,1 +1,1 @@
-"""Images as users have them."""
+"""Read image data sets in the formats in which they are distributed."""

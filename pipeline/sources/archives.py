@@ -1,4 +1,4 @@
-"""Images in tars and zips: class folders, ImageNet's tar of tars, and webdataset shards."""
+"""Read images from tars and zips: class folders, ImageNet's tar of tars, and webdataset shards."""
 
 import posixpath
 from collections.abc import Callable
@@ -24,17 +24,17 @@ LARGEST_IMAGE_BYTES = 2**29
 
 
 class ArchiveSource(PackedSource):
-    """A place is a `Member` without its name."""
+    """Images in archives. A row of `places` is the archive's index, then the `Member` fields after the name."""
 
     @classmethod
     def of(cls, location: str, files: dict[str, Location], chooser: Chooser) -> tuple[Self, Callable[[], Fields]]:
         contents = contents_of(files)
         names, rows = _unwrapped(contents, chooser, location)
         if (contents.labels == NO_LABEL).all():
-            # As the same files would be listed once unpacked, so that they give the same shards.
+            # Sort as the unpacked files would be listed, so that both forms give the same shards.
             order = sorted(range(len(names)), key=lambda index: names[index].replace("/", "\0"))
             names, rows = [names[index] for index in order], rows[order]
-            # Bare names may repeat, as unlabelled shards often number their images from 0.
+            # Names without a folder may repeat, because unlabelled shards often number their images from 0.
             for name, following in pairwise(names):
                 if name == following and "/" in name:
                     raise UserError(f"{location} holds {name} twice. Give only one copy.")
@@ -67,7 +67,7 @@ class ArchiveSource(PackedSource):
 
 
 def _fields(location: str, files: list[Location], contents: Contents, rows: np.ndarray, chooser: Chooser) -> Fields:
-    """A table is about the images of its own archive."""
+    """Collect the images' metadata. A label table applies only to the images in its own archive."""
     found: dict[int, Row] = {}
     used, reader = [], RangeReader()
     for number in sorted({table[0] for table in contents.tables}):
@@ -83,13 +83,13 @@ def _fields(location: str, files: list[Location], contents: Contents, rows: np.n
 
 
 def _unwrapped(contents: Contents, chooser: Chooser, place: str) -> tuple[list[str], np.ndarray]:
-    """The images of one split and their rows, named without the folders that wrap them all."""
+    """Return the names of one split's images, without their common parent folders, and their rows in `contents`."""
     names = contents.names
     rows = [row for row, name in enumerate(names) if KAGGLE in name] or list(range(len(names)))
     names = [names[row] for row in rows]
     while names:
         parts = posixpath.commonpath([pick(names).rpartition("/")[0] for pick in (min, max)]).split("/")
-        parts = parts[: -1 if parts[-1] in imagenet.labels() else None]  # one class of ImageNet is still that class
+        parts = parts[: -1 if parts[-1] in imagenet.labels() else None]  # keep the folder of a lone ImageNet class
         if parts and chooser.are_splits(parts[-1:], place):
             chooser.among(parts[-1:], place)
         if wrapper := "/".join(parts):

@@ -1,4 +1,4 @@
-"""A download or an unpacking that stopped halfway would pass for a smaller data set."""
+"""Detect an interrupted download or extraction, which would otherwise look like a smaller data set."""
 
 import re
 from contextlib import suppress
@@ -22,7 +22,7 @@ def check_fully_unpacked(root: Location, images: list[Entry], packs: list[str]) 
 
 
 def check_whole_set(root: Location, names: list[str]) -> None:
-    """Shards of one set are named alike, but for their numbers and the hash that Hugging Face may add."""
+    """Check that the shards form one complete set. Names may differ only in numbers and a Hugging Face hash."""
     shards = sorted(name for name in names if not _is_of_a_class(name))
     if len({re.sub(r"-[0-9a-f]{16}\b|\d+", "", name) for name in shards}) + (len(shards) < len(names)) > 1:
         raise UserError(
@@ -38,7 +38,7 @@ def check_whole_set(root: Location, names: list[str]) -> None:
 
 
 def check_counts(root: Location, shards: list[str]) -> None:
-    """Of those that are named as train-00003-of-00080 is."""
+    """Check that shards named like train-00003-of-00080 are as many as their names say."""
     sets: dict[tuple[str, int], list[str]] = {}
     for found in filter(None, map(_ONE_OF_SO_MANY.fullmatch, shards)):
         sets.setdefault((found[1], int(found[2])), []).append(found[0])
@@ -64,8 +64,8 @@ def _is_of_a_class(name: str) -> bool:
 
 
 def _listed_with(root: Location, shards: list[str]) -> set[str]:
-    """All the files of their split, by timm's index."""
-    with suppress(ValueError, LookupError, TypeError, AttributeError):  # another program's file of that name
+    """Return all the files that timm's index lists for the split of these shards."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):  # another program may use that file name
         for split in read_json(root / _TIMM_INDEX, {})["splits"].values():
             if shards[0] in (listed := set(split["filenames"])):
                 return listed
@@ -73,7 +73,7 @@ def _listed_with(root: Location, shards: list[str]) -> set[str]:
 
 
 def _is_a_gap(before: str, after: str) -> bool:
-    """Only a number with leading zeros is surely a counter. Another may be a year."""
+    """Return whether numbers are missing between two names. Only zero-padded ones count, as others may be years."""
     first, second = (re.fullmatch(r"(.*?)(\d+)(\.\w+)", name) for name in (before, after))
     if not (first and second) or first[1] != second[1] or len(first[2]) != len(second[2]):
         return False

@@ -1,4 +1,4 @@
-"""The images in a set of archives. A tar has no table of contents, so each takes a read, and they are cached."""
+"""List the images in archives. A tar has no table of contents, so listing takes a read per image and is cached."""
 
 import json
 import os
@@ -34,20 +34,20 @@ class Contents(NamedTuple):
     names: list[str]
     labels: np.ndarray
     places: np.ndarray
-    """For each image, the number of its archive, and its `Member` without the name."""
+    """For each image, its archive's index and its `Member` fields after the name."""
     rows: list[Row]
-    """For each image, what a file beside it records. Empty if none records anything."""
+    """For each image, the metadata from its sidecar file. The list is empty if no image has any."""
     tables: list[list]
-    """For each file that may be a table of labels, the number of its archive and its `Member`."""
+    """For each file that may be a label table, its archive's index and its `Member` fields."""
 
 
 class _Part(NamedTuple):
-    """An archive, or a tar inside one."""
+    """An archive, or a tar nested in one."""
 
     number: int
     file: Location
     folder: str
-    """That it stands for, if it is named by a wnid or lies inside another."""
+    """The folder that the archive stands for, if it is named after a wnid or nested in another archive."""
     is_zip: bool = False
     within: Member | None = None
 

@@ -1,4 +1,4 @@
-"""What is recorded of each image, in a table's columns or in files beside it, and which of that is its label."""
+"""Per-image metadata from table columns or sidecar files, and the choice of the column that holds the labels."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -19,13 +19,13 @@ Row = dict[str, Any]
 class Fields(NamedTuple):
     place: str
     columns: Mapping[str, Callable[[], Iterable[Any]]]
-    """Each gives a value for every image, or None."""
+    """Each function yields one value per image, with None where it is missing."""
     class_names: Mapping[str, list[str]] = {}
-    """For the columns that are declared to hold classes."""
+    """The class names of each column that is declared to hold classes."""
     lie_beside: bool = False
-    """They are from a file beside each image."""
+    """Whether the metadata comes from a sidecar file next to each image."""
     problem: str = ""
-    """Why a table could not be read. It matters only if the labels are wanted from there."""
+    """Why a table could not be read. This is raised only if the labels are needed from that table."""
 
     @classmethod
     def of_rows(cls, place: str, rows: Sequence[Row], *, lie_beside: bool = False) -> Self:
@@ -39,7 +39,7 @@ class Fields(NamedTuple):
         return next((column() for name, column in self.columns.items() if name.lower() == "split"), ())
 
     def label_column(self, asked: str | None) -> str | None:
-        """The one that is asked for, or is called a label, or is the only one that is declared to be."""
+        """Return the requested column, or else one with a usual label name, or else the only declared class column."""
         if asked and asked not in self.columns:
             listed = ", ".join(list(self.columns)[:20]) or "the images"
             raise UserError(f"{self.place} has no `{asked}` to take labels from, only {listed}.")
@@ -55,7 +55,7 @@ class Fields(NamedTuple):
         ]
 
     def labels(self, column: str) -> list[int | str | None]:
-        """Whole numbers, however they were written, or else names."""
+        """Return a column as integers if all its values are whole numbers in any notation, and otherwise as names."""
         values = list(self.columns[column]())
         if odd := [value for value in values if not _is_plain(value)]:
             raise UserError(
@@ -69,7 +69,7 @@ class Fields(NamedTuple):
 
 
 def worth_keeping(row: Row) -> Row:
-    """Only what could be a label or a split, as millions of rows may be held."""
+    """Keep only the fields that could be a label or a split, since millions of rows may be in memory."""
     kept = {
         name: value
         for name, value in row.items()
@@ -91,7 +91,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _as_number(value: Any) -> int | None:
-    """pandas writes 3.0 for 3 in a column that has gaps."""
+    """Parse a whole number. pandas writes 3 as 3.0 in a column with missing values."""
     text = str(value).strip().removesuffix(".0")
     return int(value) if not isinstance(value, str) else int(text) if text.removeprefix("-").isdecimal() else None
 

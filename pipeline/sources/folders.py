@@ -1,4 +1,4 @@
-"""Images that are files of their own."""
+"""Read images that are stored as individual files."""
 
 from contextlib import AbstractContextManager
 

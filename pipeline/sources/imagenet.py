@@ -1,4 +1,4 @@
-"""ImageNet's classes, and the labels that come apart from its validation images."""
+"""ImageNet's classes, and its validation labels, which are distributed separately from the images."""
 
 import csv
 import io
@@ -21,7 +21,7 @@ _DEVKIT = ("data/ILSVRC2012_validation_ground_truth.txt", "data/meta.mat")
 
 @cache
 def classes() -> dict[str, str]:
-    """Names by wnid, in the order of their labels."""
+    """Return the class names by wnid, in label order."""
     with (DATA / "imagenet-classes.tsv").open(encoding="utf-8") as table:
         return {row["wnid"]: row["name"] for row in csv.DictReader(table, delimiter="\t")}
 
@@ -32,14 +32,14 @@ def labels() -> dict[str, int]:
 
 
 def is_named_so(path: str) -> bool:
-    """By its own name, or by a folder's."""
+    """Return whether a file's name, or the name of one of its folders, marks it as an ImageNet image."""
     *folders, name = path.split("/")
     return name.startswith("ILSVRC2012_") or bool(TRAINING_NAME.match(name)) or any(map(labels().__contains__, folders))
 
 
 def find_validation_labels(images: Location, archives: list[Location]) -> Location:
-    """Kaggle's lie four folders above the images, which may be inside the same zip."""
-    folders = [images.absolute(), images.resolve()]  # beside a link, or beside what it leads to
+    """Find the label file. Kaggle's is four folders above the images, and may be inside the same zip."""
+    folders = [images.absolute(), images.resolve()]  # search from both a symlink and its target
     for _ in range(4):
         folders += [folder.parent for folder in folders[-2:]]
     for folder in dict.fromkeys(folders):
@@ -56,7 +56,7 @@ def find_validation_labels(images: Location, archives: list[Location]) -> Locati
 
 
 def validation_labels(file: Location) -> dict[str, int]:
-    """By the name of the image, without its extension."""
+    """Return the labels by image name, without the extension."""
     if not file.exists():
         raise UserError(f"{file} does not exist. Give the devkit, or Kaggle's {_LABEL_FILES[0]}.")
     try:
@@ -79,14 +79,14 @@ def validation_labels(file: Location) -> dict[str, int]:
 
 
 def _kaggle_csv_in(archive: Location) -> bytes | None:
-    if archive.is_file():  # not by its name: in the Hub's cache it has no extension
+    if archive.is_file():  # do not test the extension: files in the Hub's cache have none
         with suppress(zipfile.BadZipFile, KeyError), archive.open("rb") as stream:
             return zipfile.ZipFile(stream).read(_LABEL_FILES[0])
     return None
 
 
 def _from_kaggle(table: bytes) -> dict[str, str]:
-    """A row is an image's name, and then a wnid before each of its boxes."""
+    """Parse Kaggle's CSV, in which each row has an image's name and then a wnid before each bounding box."""
     rows = ((VALIDATION_NAME.search(row), re.search(r"n\d{8}", row)) for row in table.decode("utf-8-sig").splitlines())
     if not (wnids := {name[0]: wnid[0] for name, wnid in rows if name and wnid}):
         raise ValueError("it has no such row")
@@ -94,7 +94,7 @@ def _from_kaggle(table: bytes) -> dict[str, str]:
 
 
 def _from_devkit(place: Location) -> dict[str, str]:
-    """Its numbers count from 1 in an order of its own, which only `meta.mat` ties to wnids."""
+    """Parse the devkit. Its class ids start at 1 and have their own order, which only `meta.mat` maps to wnids."""
     from scipy.io import loadmat
 
     if place.is_file():

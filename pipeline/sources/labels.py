@@ -1,4 +1,4 @@
-"""Where a source's labels come from: what is recorded with the images, class folders, ImageNet's names, or nowhere."""
+"""Label a source's images from their metadata, their class folders or ImageNet's file names, or as a single class."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _STORAGE_FOLDER = re.compile(r"(part|shard|chunk|batch|split|vol|volume|images?|
 _STORED_BY_HASH = re.compile(r"[0-9a-f]{2}/(.*/)?[0-9a-f]{16,}\.")
 _RUNS_OF_FILES = (100, 1000, 10_000, 100_000)
 Labelled = tuple[list[int], list[str]]
-"""Each image's label, and the names of the classes."""
+"""The label of each image, and the class names."""
 
 
 def with_labels(source: Source, location: Location, asked: Labelling, fields: Fields) -> Source:
@@ -66,7 +66,7 @@ def _recorded_or_implied(source: Source, location: Location, asked: str | None, 
         if max(numbers) > NO_LABEL:
             return _numbered(_labelled(entries, numbers), fields.class_names.get(column, []), location)
         return _by_name(source, location, None)
-    # Files beside the images in class folders are annotations of other kinds.
+    # If there are class folders, sidecar files are taken to be other annotations and not labels.
     if not (has_folders and fields.lie_beside) and (possible := fields.possible_labels()):
         raise UserError(
             f"It is not clear where the labels of {location} are: they may be in {' or '.join(possible[:5])}. "
@@ -83,7 +83,7 @@ def _recorded_or_implied(source: Source, location: Location, asked: str | None, 
 
 
 def _are_for_storage(entries: list[Entry]) -> bool:
-    """They are called part0 and so on, or a file's hash or number says which it is in, as 01000/01234.png does."""
+    """Return whether the folders only shard the files: part0/, a hash prefix, or a range as in 01000/01234.png."""
     folders = {entry.name.partition("/")[0] for entry in entries}
     if len(folders) > 1 and all(_STORED_BY_HASH.match(entry.name) for entry in entries):
         return True
@@ -112,7 +112,7 @@ def _lacks_a_label(entry: Entry, location: Location) -> UserError:
 
 
 def _has_class_folders(entries: list[Entry]) -> bool:
-    """One folder around ImageNet's files of several classes only wraps them."""
+    """Return whether images are in class folders. One folder of ImageNet files from several classes is not one."""
     first, last = entries[0], entries[-1]
     wnids = [imagenet.TRAINING_NAME.match(_stem(entry)) for entry in (first, last)]
     are_mixed = imagenet.VALIDATION_NAME.match(_stem(first)) or len({wnid[0] for wnid in wnids if wnid}) > 1
@@ -134,11 +134,11 @@ def _numbered(entries: list[Entry], names: list[str], location: Location) -> Lab
 
 
 def _are_imagenets(entries: list[Entry]) -> bool:
-    """Subsets such as ImageNet-100 keep the files' names, but number their classes afresh."""
+    """Return whether the labels are ImageNet's. Subsets such as ImageNet-100 keep file names but renumber classes."""
     wnids, labels = list(imagenet.classes()), {entry.label for entry in entries}
     if max(labels) >= len(wnids):
         return False
-    if imagenet.VALIDATION_NAME.match(_stem(entries[0])):  # these names say nothing of the class
+    if imagenet.VALIDATION_NAME.match(_stem(entries[0])):  # validation file names do not include the class
         return len(labels) == len(wnids) or len(labels) <= max(labels)
     return all(_stem(entry).startswith(wnids[entry.label]) for entry in entries)
 
@@ -163,7 +163,7 @@ def _by_name(source: Source, location: Location, file: Location | None) -> Label
 
 
 def _by_folder(entries: list[Entry], location: Location) -> Labelled:
-    """Labels follow the sorted names, but folders named by ImageNet's wnids keep their true labels, 0 to 999."""
+    """Number the class folders in sorted order. Folders named by ImageNet wnids keep their true labels, 0 to 999."""
     folders = [entry.name.partition("/")[0] if "/" in entry.name else "" for entry in entries]
     groups: dict[str, list[Entry]] = {}
     for folder, entry in zip(folders, entries, strict=True):
@@ -172,14 +172,14 @@ def _by_folder(entries: list[Entry], location: Location) -> Labelled:
     others = [name for name in groups if name not in imagenet.labels()]
     if not others:
         return [imagenet.labels()[folder] for folder in folders], list(imagenet.classes().values())
-    if len(others) < len(groups) / 2:  # renumbering would shift ImageNet's labels without a word
+    if len(others) < len(groups) / 2:  # renumbering would silently shift ImageNet's labels
         raise UserError(f"Most folders are ImageNet classes, but `{others[0]}` is not one. Move it out of the source.")
     labels = {name: label for label, name in enumerate(groups)}
     return [labels[folder] for folder in folders], [os.fsencode(name).decode(errors="replace") for name in groups]
 
 
 def _check_layout(location: Location, groups: dict[str, list[Entry]]) -> None:
-    """A source given one level too high would otherwise be encoded with wrong labels."""
+    """Reject a source path that is one level too high, which would otherwise be encoded with wrong labels."""
     if "" in groups:
         raise UserError(
             f"{location / groups[''][0].name} is in no class folder, but other images are. "
@@ -198,6 +198,6 @@ def _check_layout(location: Location, groups: dict[str, list[Entry]]) -> None:
 
 
 def _has_several_folders(group: list[Entry]) -> bool:
-    """The entries are sorted, so the first and the last tell."""
+    """Return whether a class has several subfolders. Entries are sorted, so the first and last are enough to tell."""
     first, last = (entry.name.split("/") for entry in (group[0], group[-1]))
     return len(first) > 2 and len(last) > 2 and first[1] != last[1]

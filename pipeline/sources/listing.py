@@ -1,4 +1,4 @@
-"""The files below a folder, in the same order on a disk and on S3."""
+"""List the files under a folder recursively, in the same order on a disk and on S3."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from pipeline.folders.output import SETTINGS, is_our_folder
 from pipeline.sources.pixels import Unreadable, open_image
 from pipeline.sources.source import NO_LABEL, Entry
 
-# A file named like this is an image even if it does not open: it must be reported, not passed over.
+# A file with one of these suffixes counts as an image even if it does not open, so it is reported and not skipped.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif", ".jxl", ".tga", ".exr", ".psd", ".dng"),
@@ -28,13 +28,13 @@ _OTHER_SUFFIXES = (
     ".zip",
     ".parquet",
     ".arrow",
-)  # too many, or too large, to try
+)  # these files are too many or too large to try opening as images
 DEEPEST = 100
 _HIDDEN = re.compile(r"/(\.|(thumbs\.db|desktop\.ini|__macosx|@eadir|lost\+found)(/|$))", re.IGNORECASE)
 
 
 def list_images(root: Location) -> tuple[list[Entry], list[Entry]]:
-    """The images, unlabelled and sorted folder by folder, and the other files."""
+    """Return the images, unlabelled and sorted folder by folder, and the other files."""
     images: list[Entry] = []
     others: list[Entry] = []
     for entry in list_files(root):
@@ -45,7 +45,7 @@ def list_images(root: Location) -> tuple[list[Entry], list[Entry]]:
 
 
 def list_files(root: Location) -> list[Entry]:
-    """Of a folder that one of our stages wrote there, only its settings: the rest is no part of the data."""
+    """List all files. Output folders of dit-suite are not data, so only their settings file is listed."""
     entries = list(_on_s3(root) if isinstance(root, S3Path) else _on_disk(root))
     if ours := tuple(f"{folder}/" for folder in our_folders(root, entries)):
         return [each for each in entries if not each.name.startswith(ours) or each.name.endswith(f"/{SETTINGS}")]
@@ -74,7 +74,7 @@ def _on_disk(root: Path) -> Iterator[Entry]:
         return [Entry(name, NO_LABEL, status.st_size, version_of(status)) for name, status in statuses]
 
     for entries in prefetch(entries_in, _children(str(root)), threads=8, depth=32):
-        yield from entries  # a broken link among them is reported when it is opened
+        yield from entries  # a broken symlink is reported later, when it is opened
 
 
 def _children(folder: str) -> list[os.DirEntry]:

@@ -1,4 +1,4 @@
-"""Where each file of a tar or zip lies, so that any rank can read it by byte range without listing it again."""
+"""Locate each file in a tar or zip, so that any rank can read it by byte range without listing the archive again."""
 
 import os
 import struct
@@ -14,7 +14,7 @@ from infra.storage.ranges import RangeReader
 
 IN_A_TAR = -1
 MOST_TAR_PADDING = 2**20 + 2 * tarfile.BLOCKSIZE
-"""Zeros end a tar, but an unfinished download has them too, where its space was reserved."""
+"""A tar ends with zeros. More than this many indicate an unfinished download into preallocated space."""
 _BLOCK, _END = tarfile.BLOCKSIZE, bytes(tarfile.BLOCKSIZE)
 _ZIP_HEADER = struct.Struct("<26xHH")
 
@@ -23,14 +23,14 @@ class Member(NamedTuple):
     name: str
     size: int
     offset: int
-    """Of the content in a tar, and of the header in a zip."""
+    """The offset of the content in a tar, or of the local header in a zip."""
     stored_size: int
     method: int = IN_A_TAR
     crc32: int = 0
 
 
 def tar_members(stream: IO[bytes], start: int, stop: int, place: object) -> Iterator[Member]:
-    """Of the tar between those bytes. tarfile would take a minute for ImageNet, so it gets only the unusual headers."""
+    """List the tar in a byte range. Only unusual headers go to tarfile, which would take a minute for ImageNet."""
     while start + _BLOCK <= stop:
         stream.seek(start)
         if (header := stream.read(_BLOCK)) == _END:
@@ -48,7 +48,7 @@ def tar_members(stream: IO[bytes], start: int, stop: int, place: object) -> Iter
 
 
 def _plain(header: bytes, start: int) -> tuple[bool, str, int, int] | None:
-    """A regular file with a short name."""
+    """Parse the header of a regular file with a short name. Return None for any other header."""
     if header[156] != ord("0") or header[345] or header[124] > ord("7"):
         return None
     return True, os.fsdecode(header[:100].partition(b"\0")[0]), int(header[124:135], 8), start + _BLOCK
@@ -73,14 +73,14 @@ def zip_members(stream: IO[bytes], place: object) -> Iterator[Member]:
     for info in listed:
         if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise UserError(f"{place} is encrypted, or packed by another method than deflate. Unpack it first.")
-        # Without the flag for UTF-8, which `zip` leaves off, zipfile takes a name for code page 437.
+        # Without the UTF-8 flag, which `zip` does not set, zipfile decodes names as code page 437.
         name = info.filename if info.flag_bits & 0x800 else os.fsdecode(info.orig_filename.encode("cp437"))
         if not (name := name.replace("\\", "/").removeprefix("./").lstrip("/")).endswith("/"):
             yield Member(name, info.file_size, info.header_offset, info.compress_size, info.compress_type, info.CRC)
 
 
 def read_member(reader: RangeReader, file: Location, member: Member) -> bytes:
-    """Raises ValueError if it is damaged."""
+    """Read one member. Raises ValueError if it is damaged."""
     if member.method == IN_A_TAR:
         return reader.read(file, member.offset, member.size)
     try:

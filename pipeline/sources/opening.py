@@ -1,4 +1,4 @@
-"""From a path to a listed source, in whatever form its images came."""
+"""Detect the format of the images at a path, and list them as a `Source`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -39,7 +39,7 @@ class _Listed(NamedTuple):
 
 
 def open_source(location: Location, split: Split | None = None, labelling: Labelling | None = Labelling()) -> Source:
-    """Without a `labelling`, no labels are looked for."""
+    """List the images at `location`. If `labelling` is None, labels are not looked up."""
     if location == EMBEDDED_SOURCE:
         if labelling and any(labelling._replace(unlabelled=False)):
             raise UserError(f"{location} has labels of its own. Leave out the setting that says where they come from.")
@@ -49,7 +49,7 @@ def open_source(location: Location, split: Split | None = None, labelling: Label
         raise UserError(f"{location.absolute()} does not exist. Give a folder, an archive or a Parquet file of images.")
     chooser = Chooser(split, location)
     given = chooser.narrow(location)
-    # A file keeps the name that it was given by: in the Hub's cache, it is a link to one without an extension.
+    # Keep the file name as given. In the Hub's cache, it is a symlink to a file without an extension.
     source, read_fields = (
         _packed(given.parent.resolve() / given.name, {given.name: given.resolve()}, chooser)
         if given.is_file()
@@ -64,7 +64,7 @@ def open_source(location: Location, split: Split | None = None, labelling: Label
     if (rows := chooser.among_rows(fields.splits(), fields.place)) is not None:
         source, fields = source.subset(rows), fields.subset(rows)
     chooser.check()
-    # The paper's loader ignores EXIF, and so do the statistics that its scores are compared with.
+    # For ImageNet, ignore EXIF orientation, as the paper's loader and the reference statistics do.
     is_imagenet = imagenet.is_named_so(source.entries[0].name) or len(source.entries) == IMAGENET_IMAGES
     source = replace(source, upright=not is_imagenet)
     return with_labels(source, given, labelling, fields) if labelling else source
@@ -78,7 +78,7 @@ def _in_folder(root: Location, chooser: Chooser) -> _Listed:
         raise UserError(f"{root} is not itself a folder of images or samples. Did you mean {root / ours[0]}?")
     packs = {entry.name: entry.size for entry in others if _is_pack(entry.name)}
     check_fully_unpacked(root, images, list(packs))
-    # Any other images are the set, and the archives leftovers.
+    # A few loose images beside much larger archives are illustrations. Otherwise the loose images are the data set.
     are_illustrations = len(images) <= MOST_ILLUSTRATIONS and len({PurePosixPath(x.name).parent for x in images}) < 2
     is_packed = are_illustrations and sum(packs.values()) > 2 * sum(entry.size for entry in images)
     unused = [
@@ -101,7 +101,7 @@ def _is_pack(name: str) -> bool:
 
 
 def _fields_in(root: Location, images: list[Entry], others: list[Entry], chooser: Chooser) -> Fields:
-    """The table of a split may lie above its folder."""
+    """Collect the images' metadata. The label table of a split may be in the parent of the split's folder."""
     if not images or not (others or chooser.found):
         return Fields(str(root), {})
     above = subfolders_and_files(root.parent)[1] if split_of(root.name) else []

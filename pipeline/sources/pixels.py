@@ -1,4 +1,4 @@
-"""From an image file of any usual kind to the square RGB crop that the paper trains on."""
+"""Decode an image in any common format, and make the square RGB crop that the paper trains on."""
 
 import errno
 import io
@@ -13,7 +13,7 @@ from infra.errors import Fault
 from infra.storage.files import Location
 from infra.storage.s3 import S3Path
 
-# By content, whatever the file is called. Pillow knows more formats, but some of those run other programs.
+# The format is detected from the content. Pillow supports more formats, but some of them run external programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
 MAX_ASPECT_RATIO = 200
 _STORAGE_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN)
@@ -26,18 +26,18 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # a colour profile or an editor's notes can pass 1 MiB
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # colour profiles and editor metadata can exceed 1 MiB
 
 
 class Unreadable(Exception):
-    """The message names the file and the reason."""
+    """An image cannot be read. The message names the file and the reason."""
 
 
 @contextmanager
 def open_image(file: Location | str, content: bytes | None = None) -> Iterator[Image.Image]:
-    """Reads only the header. A failure to decode within the block is an `Unreadable` too.
+    """Open an image, reading only its header. A decoding error inside the block also raises `Unreadable`.
 
-    With the `content`, `file` only names it.
+    If `content` is given, `file` is used only in messages.
     """
     with reading(file):
         content = file.read_bytes() if isinstance(file, S3Path) else content
@@ -56,7 +56,7 @@ def reading(file: Location | str) -> Iterator[None]:
     except UnidentifiedImageError:
         raise Unreadable(f"{file} (not an image in a supported format)") from None
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        if getattr(error, "errno", None) in _STORAGE_FAULTS:  # the image may be sound, and must not be left out
+        if getattr(error, "errno", None) in _STORAGE_FAULTS:  # the image may be intact, so it must not be skipped
             raise Fault(f"Could not read {file}: {error}.") from None
         raise Unreadable(f"{file} ({getattr(error, 'strerror', None) or error})") from None
 
@@ -64,21 +64,21 @@ def reading(file: Location | str) -> Iterator[None]:
 def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:  # `convert` would show whatever colours lie under the transparent parts
+    if image.has_transparency_data:  # `convert` would expose the colours under the transparent pixels
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
 def _turned_upright(image: Image.Image) -> Image.Image:
-    """Not Pillow's exif_transpose: that also writes the EXIF anew, and fails on the odd ones that cameras make."""
-    image.load()  # this already turns a TIFF, and drops its tag
+    """Apply the EXIF orientation. Pillow's exif_transpose also rewrites the EXIF, which fails for some cameras."""
+    image.load()  # this already rotates a TIFF and drops its orientation tag
     with suppress(SyntaxError, ValueError, LookupError, TypeError, struct.error):
         return image.transpose(_TURNS[image.getexif()[ExifTags.Base.Orientation]])
     return image
 
 
 def centre_crop(image: Image.Image, size: int, *, upright: bool = True) -> np.ndarray:
-    """ADM's crop, as uint8 (size, size, 3): halve by box filter while possible, resize by bicubic, cut the centre."""
+    """Crop as ADM does, to uint8 (size, size, 3): halve by box filter while possible, resize bicubically, then crop."""
     image = to_rgb(_turned_upright(image) if upright else image)
     while min(image.size) >= 2 * size:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)

@@ -1,4 +1,4 @@
-"""Images in the rows of Parquet or Arrow files, as Hugging Face writes them: a column of `bytes` and `path`."""
+"""Read images from Parquet or Arrow files, which Hugging Face writes with a struct column of `bytes` and `path`."""
 
 import threading
 from collections.abc import Iterator
@@ -15,11 +15,11 @@ from pipeline.sources.source import NO_LABEL, Entry, PackedSource
 from pipeline.sources.tables import Table, open_table
 
 _IMAGE_COLUMNS = ("image", "img")
-_ONE_READER = threading.Lock()  # or each decoding thread would read the same row group
+_ONE_READER = threading.Lock()  # without it, every decoding thread would read the same row group
 
 
 class RowSource(PackedSource):
-    """A place is a group of rows, and a row in it."""
+    """Images in table rows. A row of `places` is the file's index, the row group and the row within that group."""
 
     @classmethod
     def of(cls, location: str, files: list[Location]) -> tuple[Self, Fields]:
@@ -56,7 +56,7 @@ class _Listed(NamedTuple):
 
 
 def _list(number: int, file: Location) -> _Listed:
-    """The images' own bytes are not read."""
+    """List one file's images without reading their bytes."""
     with open_table(file) as table:
         image, status = _image_column(table, file), file.stat()
         size, version, paths = status.st_size, version_of(status), enumerate(table.values(f"{image}.path"))
@@ -64,7 +64,7 @@ def _list(number: int, file: Location) -> _Listed:
             Entry((path or f"{number}-{row}").rpartition("/")[2], NO_LABEL, size, version) for row, path in paths
         ]
         places = [(number, group, row) for group, (rows, _) in enumerate(table.groups) for row in range(rows)]
-        # A column of embeddings or masks would take gigabytes as Python's objects.
+        # Skip bulky columns, such as embeddings or masks, which would take gigabytes as Python objects.
         columns = [each.name for each in table.schema if not _is_bulky(each.type) or each.name.lower() in LABELS]
         return _Listed(entries, np.array(places, np.int64).reshape(-1, 3), columns, table.class_names)
 

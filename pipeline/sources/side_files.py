@@ -1,4 +1,4 @@
-"""The files in which the usual tools record labels and splits: a table of images, or a small file beside each."""
+"""Read labels and splits from the files that common tools write: a table of images, or a sidecar file per image."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ from pipeline.sources import imagenet
 from pipeline.sources.fields import LABELS, Row, worth_keeping
 
 _STANDARD = ("dataset.json", "metadata.csv", "metadata.jsonl", "metadata.parquet")
-"""StyleGAN's, and Hugging Face's."""
+"""The metadata file names of StyleGAN and Hugging Face."""
 _NO_CLASSES = [{"file_name": None}]
 _NO_KEYS = (*LABELS, "", "index", "unnamed: 0")
 
@@ -29,13 +29,13 @@ def may_be_a_table(name: str) -> bool:
 
 
 def webdataset_key(name: str) -> str:
-    """Up to the first dot of the last part."""
+    """Return the path up to the first dot in the file name, which is how webdataset groups files."""
     folder, slash, last = name.rpartition("/")
     return folder + slash + last.partition(".")[0]
 
 
 def files_beside(images: Sequence[str], others: Collection[str]) -> dict[int, str]:
-    """By image, webdataset's `.cls` or `.json`."""
+    """Map the index of each image to its `.cls` or `.json` sidecar file, if it has one."""
     sides = {}
     for index, image in enumerate(images if others else ()):
         stems = (posixpath.splitext(image)[0], webdataset_key(image))
@@ -45,10 +45,10 @@ def files_beside(images: Sequence[str], others: Collection[str]) -> dict[int, st
 
 
 def rows_beside(count: int, sides: dict[int, str], contents: Iterator[bytes]) -> list[Row]:
-    """A row for each image, or none at all."""
+    """Parse the sidecar files into one row per image. Return an empty list if none has any metadata."""
     rows: dict[int, Row] = {}
     for (index, name), content in zip(sides.items(), contents, strict=True):
-        with suppress(ValueError, TypeError, RecursionError):  # its image then has no label, which is refused by name
+        with suppress(ValueError, TypeError, RecursionError):  # the image then has no label, and a later error names it
             rows[index] = (
                 {"cls": content.decode()} if name.endswith(".cls") else worth_keeping(dict(json.loads(content)))
             )
@@ -58,11 +58,11 @@ def rows_beside(count: int, sides: dict[int, str], contents: Iterator[bytes]) ->
 def rows_in_tables(
     images: Sequence[str], tables: Mapping[str, Callable[[], bytes]], split: Split | None, place: object
 ) -> tuple[list[Row], list[str]]:
-    """A row for each image, or none at all; and the tables that gave them. `split` is the images', if it is known."""
+    """Return one row per image (or no rows), and the tables used. `split` is the images' split, if it is known."""
     finder, used = _Finder(images), []
     rows: dict[int, Row] = {}
     first, last = (posixpath.split(each) for each in (images[0], images[-1]))
-    # Any other CSV counts only for one flat folder, as on Kaggle. ImageNet's has a reader of its own.
+    # Non-standard CSVs are used only for one flat folder, as on Kaggle. ImageNet's CSV has its own reader.
     takes_any = first[0] == last[0] and not imagenet.is_named_so(first[1])
     for name in sorted(tables):
         named = split_of(posixpath.basename(name))
@@ -82,7 +82,7 @@ def rows_in_tables(
 
 
 def _match(name: str, content: bytes, finder: "_Finder") -> dict[int, Row]:
-    """A CSV that names none of the images is about something else, unless its own name says otherwise."""
+    """Match a table's rows to images. A CSV that names no image is ignored, unless its file name says it has labels."""
     is_meant = is_standard(name) or "label" in posixpath.basename(name).lower()
     try:
         rows = _parse(name, content, "strict")
@@ -114,17 +114,17 @@ def _parse(name: str, content: bytes, errors: str) -> list[Row]:
         return [dict(json.loads(line)) for line in text.split("\n") if line.strip()]
     if kind == "json":
         if not isinstance(stored := json.loads(text), dict) or "labels" not in stored:
-            return []  # another program's file of that name
+            return []  # this dataset.json belongs to another program
         if stored["labels"] is None:
             return _NO_CLASSES
         return [{"file_name": file, "label": label} for file, label in stored["labels"]]
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)  # Excel's depends on the country
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)  # Excel's delimiter depends on the locale
     reader = csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     return [{key.strip(): value for key, value in row.items() if key} for row in reader]
 
 
 class _Finder:
-    """An image by its path from the table, or by a file name that no other has, with or without its extension."""
+    """Finds an image by its path relative to the table, or by a unique file name with or without the extension."""
 
     def __init__(self, images: Sequence[str]) -> None:
         self._images = images
@@ -133,7 +133,7 @@ class _Finder:
         if rows is _NO_CLASSES:
             return {index: {"label": None} for index in range(len(self._images))}
         columns = [name for name in (rows[0] if rows else ()) if name.lower() not in _NO_KEYS]
-        for find in (self._by_file, self._by_stem):  # a row's number may equal a stem by chance, but not a file name
+        for find in (self._by_file, self._by_stem):  # file names first: a row number may equal a stem by chance
             found = {name: [find(table, str(row.get(name)).strip()) for row in rows] for name in columns}
             least = 1 if find == self._by_file else min(len(rows), len(self._images)) / 2
             keys = [name for name in columns if len(set(found[name]) - {None}) >= least]
@@ -157,7 +157,7 @@ class _Finder:
             return index
         if (index := self._names.get(posixpath.basename(value))) is None:
             return None
-        # `test/1.png` is not `train/1.png`, but any other folder may just be where the images once lay.
+        # `test/1.png` must not match `train/1.png`. Any other folder may just be the images' former location.
         theirs, ours = (split_of(posixpath.basename(posixpath.dirname(each))) for each in (value, self._images[index]))
         return None if theirs and ours and theirs != ours else index
 

@@ -1,4 +1,4 @@
-"""A listed set of images. It is listed once, and pickles, so that every rank works from the same list."""
+"""A list of images. It is built once and pickled, so that every rank works from the same list."""
 
 import hashlib
 import re
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     label: int
     size: int = 0
     version: int = 0
-    """Of its file, as `version_of` gives it."""
+    """The version of the image's file, as `version_of` returns it."""
 
 
 def digest(image: bytes) -> bytes:
@@ -44,9 +44,9 @@ class Source(ABC):
     location: str
     entries: list[Entry]
     classes: list[str]
-    """Names by label."""
+    """The class names, indexed by label."""
     upright: bool = field(default=True, kw_only=True)
-    """Turn each image as its EXIF says."""
+    """Whether to apply each image's EXIF orientation."""
 
     @property
     def is_remote(self) -> bool:
@@ -54,11 +54,11 @@ class Source(ABC):
 
     @property
     def has_cheap_headers(self) -> bool:
-        """Otherwise, checking every image before the work would read them all twice."""
+        """Whether headers can be read alone. If not, checking the images up front would read all the data twice."""
         return False
 
     def in_reading_order(self, indices: list[int]) -> list[int]:
-        """As they are, unless images that lie together are slow to read apart."""
+        """Reorder the indices for fast reading. Only sources with slow random access change the order."""
         return indices
 
     def subset(self, indices: list[int]) -> Self:
@@ -69,10 +69,10 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, index: int) -> bytes:
-        """The image's file. This and `open` may raise `Unreadable`."""
+        """Return the bytes of the image's file. This method and `open` may raise `Unreadable`."""
 
     def open(self, index: int, content: bytes | None = None) -> AbstractContextManager[Image.Image]:
-        """`content` is what `read` gave, if the caller has it."""
+        """Open an image. Pass the result of `read` as `content` to avoid reading it again."""
         return open_image(self.title(index), self.read(index) if content is None else content)
 
     def pixels(self, index: int, size: int, content: bytes | None = None) -> np.ndarray:
@@ -83,7 +83,7 @@ class Source(ABC):
         return fingerprint([(each.name, each.size, each.version) for each in map(self.entries.__getitem__, indices)])
 
     def read_content(self, indices: Sequence[int]) -> str:
-        """As `content_of` their digests, without decoding them."""
+        """Hash these images with `content_of`, without decoding them."""
 
         def digest_of(index: int) -> bytes:
             with suppress(Unreadable):
@@ -93,7 +93,7 @@ class Source(ABC):
         return content_of(prefetch(digest_of, indices, threads=16, depth=64))
 
     def unreadable(self, indices: Sequence[int], *, show: bool = True) -> str:
-        """Names the files whose header does not open. One that is only cut short shows when it is decoded."""
+        """Describe the files whose header cannot be read. A truncated file is detected only when it is decoded."""
         if not self.has_cheap_headers:
             return ""
 
@@ -112,7 +112,7 @@ class Source(ABC):
         return "; ".join(problems[:10]) + (f"; and {len(problems) - 10:,} more" if len(problems) > 10 else "")
 
     def keys(self) -> list[str]:
-        """File names without extension, made unique and safe for webdataset, which cuts a name at its first dot."""
+        """Return the file stems, made unique and safe for webdataset, which cuts a name at its first dot."""
         repeats: dict[str, int] = {}
         keys = []
         for entry in self.entries:
@@ -127,15 +127,15 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class PackedSource(Source):
-    """Many images in each file."""
+    """A source whose files each hold many images."""
 
     files: list[Location]
     places: np.ndarray
-    """A row for each entry: the number of its file, and where it lies in that."""
+    """One row per entry, with the index of its file and its position in that file."""
 
     def subset(self, indices: list[int]) -> Self:
         return replace(super().subset(indices), places=self.places[indices])
 
     def stamp(self, indices: Sequence[int]) -> str:
-        """Two stretches of one file may have the same names."""
+        """Include the positions in the stamp, because two ranges of one file may have the same image names."""
         return fingerprint(super().stamp(indices), self.places[list(indices)].tolist())

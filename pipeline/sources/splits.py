@@ -1,4 +1,4 @@
-"""One split of a data set that came with several. Joined, they would pass for classes, or be trained on."""
+"""Select one split of a data set. Otherwise splits would be mistaken for classes, or test data be trained on."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -13,19 +13,19 @@ from pipeline.sources.tables import TABLES
 KAGGLE = "ILSVRC/Data/CLS-LOC"
 PACKS = (".tar", ".zip", *TABLES)
 MOST_ILLUSTRATIONS = 10
-"""So few pictures beside a data set's splits or archives are not part of it."""
+"""Up to this many images beside a data set's splits or archives are not considered part of it."""
 _ORIGINAL = re.compile(r"ILSVRC2012_img_(train|val|test)\.tar")
 
 
 class Chooser:
-    """Takes the split that was asked for, or else the training split, wherever a source turns out to hold several."""
+    """Selects the requested split, or the training split by default, at each level where a source holds several."""
 
     def __init__(self, split: Split | None, location: Location) -> None:
         self._asked, self._named = split, split_of(location.name)
         self._location, self._found = location, self._named
 
     def narrow(self, location: Location) -> Location:
-        """Before anything is listed: Kaggle's download has two million files."""
+        """Descend to the split's folder or file before listing anything. Kaggle's ImageNet has two million files."""
         if location.is_file():
             return location
         for depth in range(3):
@@ -38,12 +38,12 @@ class Chooser:
             return location
         packs = [name for name in files if name.lower().endswith(PACKS) and split_of(name)]
         chosen = self.among([*sorted(folders), *sorted(packs)], location)
-        # The original tar is whole, where a folder beside it may be half unpacked.
+        # Prefer the original tar, because a folder beside it may be only partly unpacked.
         whole = [*filter(_ORIGINAL.fullmatch, chosen)] or [name for name in chosen if name in folders] or chosen
         return location / whole[0] if len(whole) == 1 else location
 
     def are_splits(self, folders: Collection[str], place: object, beside: Collection[str] = ()) -> bool:
-        """One that is called `train` may be a class, or a subfolder among loose images."""
+        """Return whether the folders are splits. A `train` folder may also be a class, or lie among loose images."""
         if folders and sum(name.lower().endswith(IMAGE_SUFFIXES) for name in beside) > MOST_ILLUSTRATIONS:
             return False
         splits = sorted(name for name in folders if name.lower() in SPLITS)
@@ -52,13 +52,13 @@ class Chooser:
         return bool(splits) and len(splits) == len(folders)
 
     def among(self, names: list[str], place: object) -> list[str]:
-        """All of them, if they name no split."""
+        """Return the names that belong to the wanted split, or all names if none of them refers to a split."""
         found = {name: split_of(name) for name in names}
         if not (kinds := set(found.values()) - {None}):
             return names
         if strays := [name for name in names if not found[name]]:
             raise UserError(f"{place} holds splits, and it is not clear which {strays[0]} belongs to. Move it away.")
-        # The source's own name counts last: `birds-test` may hold both splits.
+        # The source's own name is the last resort, since a folder called `birds-test` may hold both splits.
         wanted = self._asked or (self._named if self._named in kinds and "train" not in kinds else "train")
         if wanted not in kinds:
             raise UserError(
@@ -75,7 +75,7 @@ class Chooser:
         return self._found
 
     def among_rows(self, values: Iterable[object], place: object) -> list[int] | None:
-        """The rows of the wanted split, by a column of splits. None if that is all of them."""
+        """Return the rows of the wanted split, given a column of splits, or None to keep all rows."""
         splits = [SPLITS.get(str(value).strip().lower()) for value in values]
         if not (kinds := sorted(filter(None, set(splits)))) or (kinds == [self._found] and None in splits):
             return None

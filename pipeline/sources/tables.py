@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, as Hugging Face's `datasets` writes them. Both are columns in groups of rows."""
+"""Read Parquet and Arrow files, as Hugging Face `datasets` writes them. Both store columns in groups of rows."""
 
 import json
 from abc import ABC, abstractmethod
@@ -21,11 +21,11 @@ _ROWS_AT_ONCE = 256
 class Table(ABC):
     schema: Any
     groups: list[tuple[int, int]]
-    """The rows and the unpacked bytes of each."""
+    """The row count and uncompressed size in bytes of each row group."""
 
     @abstractmethod
     def batches(self, column: str, groups: range) -> Iterator[Any]:
-        """Arrays of one column, which may be a part of another, as `image.path` is."""
+        """Yield one column in batches. It may be a field of a struct column, such as `image.path`."""
 
     def values(self, column: str, groups: range | None = None) -> Iterator[Any]:
         batches = self.batches(column, range(len(self.groups)) if groups is None else groups)
@@ -33,7 +33,7 @@ class Table(ABC):
 
     @property
     def class_names(self) -> dict[str, list[str]]:
-        """By column, for those that `datasets` calls a ClassLabel."""
+        """The class names of each column that `datasets` declares as a ClassLabel."""
         described = json.loads((self.schema.metadata or {}).get(b"huggingface", "{}"))
         features = described.get("info", {}).get("features", {})
         return {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
@@ -69,13 +69,13 @@ def _column(batch: Any, column: str) -> Any:
 
 
 def is_scratch(name: str) -> bool:
-    """`datasets` keeps the result of each `map` and `shuffle` beside the data."""
+    """Return whether this is a cache file, which `datasets` writes beside the data for each `map` and `shuffle`."""
     return name.endswith(".arrow") and name.rpartition("/")[2].startswith("cache-")
 
 
 @contextmanager
 def open_table(file: Location) -> Iterator[Table]:
-    """By its content: in the Hub's cache, a file has no extension."""
+    """Open a table, detecting its format from the content, because files in the Hub's cache have no extension."""
     import pyarrow.parquet
 
     with file.open("rb") as stream:
@@ -86,7 +86,7 @@ def open_table(file: Location) -> Iterator[Table]:
             else:
                 yield _Parquet(pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=2**20))
         except (pyarrow.ArrowInvalid, OSError) as error:
-            if getattr(error, "errno", None):  # the storage failed, and not the file
+            if getattr(error, "errno", None):  # the storage failed, so the file may be intact
                 raise
             kind = "Arrow" if is_arrow else "Parquet"
             raise UserError(f"{file} is not a whole {kind} file ({error}). Copy it again.") from None
@@ -94,7 +94,7 @@ def open_table(file: Location) -> Iterator[Table]:
 
 @lru_cache(maxsize=2)
 def _read_arrow(file: Location, stamp: str) -> Table:
-    """A stream has no index. On a disk it is mapped, so that only its batches' headers are read."""
+    """Read an Arrow file or stream. A stream has no index, so a local one is memory-mapped to read only its headers."""
     import pyarrow
 
     content = (
@@ -103,7 +103,7 @@ def _read_arrow(file: Location, stamp: str) -> Table:
     if content[:4] == _ARROW_FILE:
         whole = pyarrow.ipc.open_file(content)
         return _Arrow(whole.schema, list(map(whole.get_batch, range(whole.num_record_batches))))
-    if content[-len(_END_OF_STREAM) :] != _END_OF_STREAM:  # cut between two batches, it would pass for a shorter one
+    if content[-len(_END_OF_STREAM) :] != _END_OF_STREAM:  # a stream truncated between batches would look valid
         raise pyarrow.ArrowInvalid("it lacks the mark of its end")
     stream = pyarrow.ipc.open_stream(content)
     return _Arrow(stream.schema, list(stream))

@@ -1,4 +1,4 @@
-"""Samples and a reference to a score, by ADM's protocol."""
+"""The `dit fid` stage scores samples against a reference, following ADM's protocol."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Score(Scoring):
     reference: Location
     settings: FidSettings
     encoded_as: Location | None = None
-    """Latent shards of the reference. The images that they left out are left out here too."""
+    """The latent shards made from the reference. Images that were skipped in encoding are skipped here too."""
 
     def downloads(self) -> list:
         return [(Network.fetch, self.settings)]
@@ -46,7 +46,7 @@ class Score(Scoring):
 
     @property
     def request(self) -> dict[str, Any]:
-        unsaid = {"batch"} if self.settings.reference_split else {"batch", "reference_split"}  # as older scores have it
+        unsaid = {"batch"} if self.settings.reference_split else {"batch", "reference_split"}  # to match older scores
         return self.settings.model_dump(mode="json", exclude=unsaid) | {"reference": _location(self.reference)}
 
     def question(self) -> Question:
@@ -88,7 +88,7 @@ class Score(Scoring):
 
 
 class _Stored(NamedTuple):
-    """Which sides bring their own statistics."""
+    """Whether each side comes with precomputed statistics."""
 
     samples: bool
     reference: bool
@@ -108,7 +108,7 @@ def open_reference(location: Location, size: int, split: Split | None, leave_out
 
 
 def _usable(images: ImageSet, network: Network) -> dict[str, Gaussian]:
-    """A file's statistics are the 2015 Inception's, and mean nothing beside another network's."""
+    """Return a file's precomputed statistics, which are valid only if the network is the 2015 Inception."""
     if network.name != "inception" or "pooled" not in images.statistics:
         return {}
     if images.statistics["pooled"].mean.shape != (2048,):
@@ -135,11 +135,11 @@ def _compare(
     reference_identity: str,
     rank: Rank,
 ) -> dict[str, float]:
-    device, network = rank.device, Network.fetch(settings)  # this node may have a cache of its own
+    device, network = rank.device, Network.fetch(settings)  # the weights may be at another path on this node
     extractor = Extractor(network, settings.batch, device)
     real = extractor.of_reference(reference, count, reference_identity) if count >= 2 else None
     generated = extractor.of_samples(samples)
-    # As ADM's evaluator does, each side's stored statistics stand for its images.
+    # As in ADM's evaluator, precomputed statistics on either side take precedence over those of the images.
     ours = generated.gaussians | _usable(samples, network)
     gaussians = (real.gaussians if real else {}) | _usable(reference, network)
     scores = {

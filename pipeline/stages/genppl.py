@@ -1,4 +1,4 @@
-"""Text samples to their generative perplexity and entropy."""
+"""The `dit genppl` stage computes the generative perplexity and entropy of text samples."""
 
 from dataclasses import dataclass
 from functools import partial

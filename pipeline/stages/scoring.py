@@ -1,4 +1,4 @@
-"""What the stages that give a score share. Their result is the score, with everything that it depends on."""
+"""The base class of the scoring stages. Each stores its score together with everything that the score depends on."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -24,22 +24,22 @@ SUPERSEDED = "superseded"
 
 class Question(NamedTuple):
     name: str
-    """Of the score's file. It has a hash of the protocol and the main inputs."""
+    """The name of the score's file. It includes a hash of the protocol and the main inputs."""
     inputs: dict[str, str | None]
-    """Their identities. The first is what is scored."""
+    """The content hash of each input. The first is the one that is scored."""
     compute: Callable[[Launcher], dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring(Job):
-    """`out` is what is scored."""
+    """A job that computes a score. Its `out` is the samples or weights to score."""
 
     owns_folder = False
 
     is_awaited: bool = field(default=True, repr=False)
-    """A command waits to print it. Otherwise a score that cannot be stored is lost, which is a failure."""
+    """Whether a command is waiting to print the score. If none is, a score that cannot be stored fails the job."""
     report: Location | None = field(default=None, repr=False)
-    """A folder whose report to bring up to date, for when no command may be waiting to."""
+    """A folder whose report this job refreshes, because the command that submitted it may have exited."""
 
     @property
     @abstractmethod
@@ -47,7 +47,7 @@ class Scoring(Job):
 
     @abstractmethod
     def question(self) -> Question:
-        """It may download a network and read every input, so a plan does not ask."""
+        """Identify the score to compute. This may download a network and read every input, so `plan` avoids it."""
 
     def finished(self) -> str | None:
         if not (record := self.stored_result()):
@@ -58,7 +58,7 @@ class Scoring(Job):
         return self._stored(self.question()) if self._files() else None
 
     def answer(self, launcher: Launcher) -> dict[str, Any]:
-        begin_command()  # it may start days after its command looked at the inputs
+        begin_command()  # the job may start days after the command inspected the inputs
         question = self.question()
         if not (record := self._stored(question)):
             record = question.compute(launcher) | {
@@ -70,7 +70,7 @@ class Scoring(Job):
             }
             try:
                 self._store(question, record)
-            except (Fault, UserError, PermissionError) as error:  # the folder may be someone else's, and read-only
+            except (Fault, UserError, PermissionError) as error:  # the folder may be another user's, and read-only
                 if not self.is_awaited:
                     raise
                 say(f"The score is not stored. {error}")
@@ -80,7 +80,7 @@ class Scoring(Job):
 
     @property
     def _folder(self) -> Location:
-        """A score is kept inside our own folders, and beside anyone else's."""
+        """Scores are stored inside a folder that dit-suite wrote, and next to any other file or folder."""
         location = self.out.resolve()
         return location / SCORES if is_our_folder(location) else location.with_name(f"{location.name}.scores")
 
@@ -92,7 +92,7 @@ class Scoring(Job):
         return record if record and not differences(record.get("inputs", {}), question.inputs) else None
 
     def _store(self, question: Question, record: dict[str, Any]) -> None:
-        """An earlier answer to the same request is of inputs that have changed since, so it is set aside."""
+        """Store the score. An earlier score for the same request had other inputs, so it moves to `superseded/`."""
         own = self._folder / f"{question.name}.json"
         for file in self._files():
             if (old := read_score(file)) and (file == own or _asks_the_same(old, record)):

@@ -1,4 +1,4 @@
-"""Documents to token shards."""
+"""The `dit tokenize` stage turns documents into token shards."""
 
 import hashlib
 import os
@@ -84,7 +84,7 @@ class Tokenize(Job):
         pieces = self._pieces
         self._check()
         size = sum(map(self._bytes, pieces.missing()))
-        pieces.output.check_space(size / 4, "tokenizing")  # at least: a token is about four bytes of text
+        pieces.output.check_space(size / 4, "tokenizing")  # a lower bound: a token is about four bytes of text
         say(
             f"Tokenizing {size / 1e6:,.1f} MB from {self.corpus.location} into {self.out}, with "
             f"{self.recorded['tokenizer']}. The last {self.recorded['split']['documents']:,} documents are set aside."
@@ -108,14 +108,14 @@ class Tokenize(Job):
         return content.hexdigest()[:16]
 
     def _documents(self, piece: int, content: Any) -> Iterator[str]:
-        """They are hashed into `content` as they pass."""
+        """Yield a shard's documents, and add each one to the hash `content`."""
         for part, *ends in self.shards[piece]:
             for text in islice(self.corpus.documents(part), *ends):
-                content.update(text.encode() + b"\xff")  # UTF-8 never has that byte
+                content.update(text.encode() + b"\xff")  # this separator never occurs in UTF-8
                 yield text
 
     def _bytes(self, piece: int) -> int:
-        """The part in which validation begins counts for training."""
+        """Return the size of a shard's source. The part in which validation begins counts towards training."""
         return sum(self.corpus.parts[span.part].size for span in self.shards[piece] if not span.first)
 
     def _work(self, missing: list[int], guard: Guard, rank: Rank) -> None:
@@ -133,7 +133,7 @@ class Tokenize(Job):
         )
 
     def _examples(self, piece: int, documents: Iterator[str], tokenizer: Tokenizer) -> Iterator[Example]:
-        # The tokenizer lets go of the GIL, so reading and writing go on beside it.
+        # The tokenizer releases the GIL, so reading and writing overlap with it.
         for number, (run, starts) in enumerate(
             prefetch(tokenizer.encode_documents, _runs(documents), threads=2, depth=2)
         ):

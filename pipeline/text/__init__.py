@@ -1,1 +1,1 @@
-"""Documents as users have them, and tokenizers."""
+"""Read text data sets in the formats in which they are distributed, and tokenize them."""

@@ -1,4 +1,4 @@
-"""A listed set of text files, cut into parts that can be read independently."""
+"""List a set of text files, and divide them into parts that can be read independently."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from pipeline.text import readers
 from pipeline.text.readers import COMPRESSIONS, Format
 from pipeline.text.selection import format_of, select
 
-_PARTS_IN_A_SHARD = 16  # the part in which validation begins is read twice
+_PARTS_IN_A_SHARD = 16  # parts are small because the one in which validation begins is read twice
 _SETTINGS_FOR = {"column": {"jsonl", "table"}, "documents": {"text"}}
 
 
@@ -28,27 +28,27 @@ class Part(NamedTuple):
     file: Location
     format: Format
     size: int
-    """In bytes as stored, or for a table as unpacked."""
+    """The size in bytes on disk, or the uncompressed size for a table."""
     start: int = 0
     stop: int | None = None
     version: int = 0
     split: Split | None = None
-    """Of the rows to take, where rows name theirs."""
+    """The split to keep, if the rows have a `split` field."""
 
 
 @dataclass(frozen=True)
 class Corpus:
     location: str
     layout: str
-    """A fingerprint of the files' names and sizes, which decide where shards begin."""
+    """A fingerprint of the files' names and sizes, which determine the shard boundaries."""
     parts: list[Part]
     column: str
     idle: tuple[str, ...]
-    """The settings that none of its files has a use for."""
+    """The settings that apply to none of these files."""
 
     @classmethod
     def open(cls, location: Location, settings: TokenizeSettings, *, as_format_1: bool = False) -> Self:
-        """Format 1 read neither markers between documents nor the splits of rows."""
+        """List the corpus. `as_format_1` ignores end-of-text markers and `split` fields, as format 1 did."""
         files, entries = _files(location, settings.split)
         if not files:
             raise UserError(f"{location} holds no .txt, .jsonl, .parquet, .arrow or .tar file, plain or compressed.")
@@ -70,12 +70,12 @@ class Corpus:
         )
 
     def stamp(self, numbers: Iterable[int] | None = None) -> str:
-        """Of those parts, or of all, and of how they are read."""
+        """Hash the file metadata and reading options of the given parts, or of all parts."""
         parts = self.parts if numbers is None else [self.parts[number] for number in numbers]
         return fingerprint(self.column, [(part.file.name, *part[1:]) for part in parts])
 
     def documents(self, number: int) -> Iterator[str]:
-        """Of one part, without the empty ones."""
+        """Yield the non-empty documents of one part."""
         file, kind, _, start, stop, _, split = self.parts[number]
         if kind == "whole":
             texts = readers.whole_file(file)
@@ -91,10 +91,10 @@ class Corpus:
 
 
 def _files(location: Location, split: str | None) -> tuple[dict[str, Part], dict[str, Entry]]:
-    """By name, each file of documents as one part, and what the file system says of it."""
+    """Return two dicts by file name: each document file as a single part, and the file system's metadata."""
     root = DATA / "prose.jsonl.xz" if location == EMBEDDED_PROSE else location.resolve()
     if root.is_file():
-        # In the Hub's cache, it is a link to a file without an extension.
+        # In the Hub's cache, the path is a symlink to a file without an extension.
         kind, status = format_of(root.name, was_named=True) or format_of(location.name, was_named=True), root.stat()
         file = root if format_of(root.name, was_named=True) else location.absolute()
         entries = {file.name: Entry(file.name, 0, status.st_size, version_of(status))}
@@ -103,7 +103,7 @@ def _files(location: Location, split: str | None) -> tuple[dict[str, Part], dict
         raise UserError(f"{location.absolute()} does not exist. Give a file or a folder of documents.")
     entries = {entry.name: entry for entry in list_files(root)}
     formats = select(root, list(entries), split) if any(map(format_of, entries)) else {}
-    # Numbered text files are chapters, and JSON Lines are often named by the month.
+    # Numbered text files may be chapters, and JSON Lines files are often named by month, so gaps are allowed there.
     check_counts(root, [name for name, kind in formats.items() if kind != "text"])
     check_no_gaps(root, [name for name, kind in formats.items() if kind in ("table", "archive")])
     if formats and (others := entries.keys() - formats.keys()):
@@ -112,7 +112,7 @@ def _files(location: Location, split: str | None) -> tuple[dict[str, Part], dict
 
 
 def _cut(settings: TokenizeSettings, whole: Part) -> list[Part]:
-    """Only a table, or a plain file of lines or of parted documents, can be entered in the middle."""
+    """Divide a file into parts. That works for tables, and for uncompressed files of lines or delimited documents."""
     file, size, most = whole.file, whole.size, -(-settings.shard_bytes // _PARTS_IN_A_SHARD)
     if whole.format == "text" and settings.documents == "line":
         whole = whole._replace(format="lines")

@@ -1,4 +1,4 @@
-"""Cutting a long document where that changes none of its tokens. A tokenizer takes 170 bytes a character."""
+"""Cut a long document at points that change none of its tokens. A tokenizer needs 170 bytes per character."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ Encode = Callable[[Sequence[str]], list[list[int]]]
 class Stretch(NamedTuple):
     text: str
     context_tokens: int
-    """To be dropped. It begins with the end of the stretch before, as some tokenizers treat a text's start apart."""
+    """The leading tokens to drop. They overlap the previous stretch, as some tokenizers treat a start specially."""
 
 
 def stretches(text: str, encode: Encode) -> Iterator[Stretch]:
@@ -25,7 +25,7 @@ def stretches(text: str, encode: Encode) -> Iterator[Stretch]:
         words = (found.start() for found in islice(_END_OF_A_WORD.finditer(text, near, near + 8 * _CONTEXT), _TRIES))
         for cut in chain(words, range(near, near + _TRIES)):
             before, across = encode([text[cut - _CONTEXT : cut], text[cut - _CONTEXT : cut + _CONTEXT]])
-            # In a run of one character, the tokens depend on where the run began, which may be further back.
+            # In a run of one repeated character, the tokens depend on where the run began, maybe before the context.
             if across[: len(before)] == before and len(set(before)) > 4:
                 yield Stretch(text[start:cut], context_tokens)
                 start, context_tokens = cut - _CONTEXT, len(before)

@@ -1,4 +1,4 @@
-"""The documents in one file, or in a range of one. Each reader streams."""
+"""Streaming readers for the documents in one file, or in a range of one file."""
 
 import bz2
 import gzip
@@ -25,7 +25,7 @@ END_OF_TEXT = b"<|endoftext|>"
 _SEPARATOR = re.compile(
     rb"(?:^(?:\xef\xbb\xbf)?|(?<=\r))[ \t]*<\|endoftext\|>|<\|endoftext\|>(?=[ \t]*(?:\r|$))", re.MULTILINE
 )
-"""At the start or the end of a line. Within one, it is only quoted."""
+"""Matches an end-of-text marker at the start or end of a line. In the middle of a line, it is ordinary text."""
 _BLANK_LINES = re.compile(r"\n{3,}")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -50,13 +50,13 @@ def opened(file: Location) -> Iterator[IO[bytes]]:
         try:
             yield COMPRESSIONS.get(file.suffix.lower(), lambda plain: plain)(stream)
         except (EOFError, OSError, zlib.error, lzma.LZMAError, tarfile.TarError) as error:
-            if getattr(error, "errno", None):  # the storage failed, and not the file
+            if getattr(error, "errno", None):  # the storage failed, so the file may be intact
                 raise
             raise UserError(f"{file} is damaged or cut short ({error}). Copy it again.") from None
 
 
 def unix_lines(text: str) -> str:
-    return re.sub("\r\n?", "\n", text) if "\r" in text else text  # looking is many times faster than replacing
+    return re.sub("\r\n?", "\n", text) if "\r" in text else text  # the test is many times faster than the regex
 
 
 def whole_file(file: Location) -> Iterator[str]:
@@ -65,7 +65,7 @@ def whole_file(file: Location) -> Iterator[str]:
 
 
 def separated(file: Location, start: int, stop: int | None) -> Iterator[str]:
-    """A text file is one document, unless end-of-text markers part it. These are those that follow one in the range."""
+    """Yield the documents whose preceding end-of-text marker is in the byte range. No markers means one document."""
     with opened(file) as stream:
         position = stream.seek(start - 1) + len(stream.readline()) if start else 0
         document, is_mine = bytearray(), not start
@@ -88,7 +88,7 @@ def separated(file: Location, start: int, stop: int | None) -> Iterator[str]:
 
 
 def is_separated(file: Location) -> bool:
-    """Judged by its start."""
+    """Return whether the first MiB of the file has an end-of-text marker."""
     with opened(file) as stream:
         return bool(_SEPARATOR.search(stream.read(2**20)))
 
@@ -96,7 +96,7 @@ def is_separated(file: Location) -> bool:
 def lines(
     file: Location, start: int, stop: int | None, column: str | None, split: Split | None = None
 ) -> Iterator[str]:
-    """The lines that begin within the range of bytes. With a `column` they are JSON, and may name their `split`."""
+    """Yield the lines that begin in the byte range. With a `column`, they are JSON and may have a `split` field."""
     with opened(file) as stream:
         position, number = start, 0
 
@@ -114,7 +114,7 @@ def lines(
 
 
 def _lines_before(file: Location, offset: int) -> int:
-    """That begin before it. They are counted only for an error."""
+    """Count the lines that begin before `offset`. This is needed only for error messages."""
     with file.open("rb") as stream:
         chunks = (stream.read(min(2**24, offset - 1 - at)) for at in range(0, offset - 1, 2**24))
         return sum(chunk.count(b"\n") for chunk in chunks) + (offset > 0)
@@ -138,7 +138,7 @@ def _field(line: str, column: str, split: Split | None, place: Callable[[], str]
         raise no_column(place(), column, list(record))
     if not isinstance(text := record[column], str | None):
         raise UserError(f"{place()}: `{column}` is not text.")
-    if text and _SURROGATE_ESCAPE.search(line):  # half of an emoji, where a scraper cut the text
+    if text and _SURROGATE_ESCAPE.search(line):  # an unpaired surrogate, where a scraper cut an emoji in half
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return text if text and _is_of(split, record.get("split")) else ""
 
@@ -152,7 +152,7 @@ def no_column(place: str, column: str, columns: list[str]) -> UserError:
 
 
 def rows(file: Location, start: int, stop: int, column: str, split: Split | None) -> Iterator[str]:
-    """Of a range of a table's groups."""
+    """Yield the texts in a range of a table's row groups."""
     with open_table(file) as table:
         groups = range(start, stop)
         splits = list(table.values("split", groups)) if "split" in table.schema.names else repeat(None)
@@ -165,7 +165,7 @@ def rows(file: Location, start: int, stop: int, column: str, split: Split | None
 
 
 def archive(file: Location) -> Iterator[str]:
-    """A tar of .txt files, or OpenWebText's tar of .xz files, each of which is itself such a tar."""
+    """Yield the documents in a tar of .txt files, or in OpenWebText's tar of .xz files that are such tars."""
     with opened(file) as stream:
         yield from _members(stream, str(file), nested=False)
 
@@ -174,7 +174,7 @@ def _members(stream: IO[bytes], place: str, nested: bool) -> Iterator[str]:
     splits: set[Split | None] = set()
     with tarfile.open(fileobj=stream, mode="r|*", tarinfo=_StrictHeader) as tar:
         while member := tar.next():
-            tar.members.clear()  # type: ignore[attr-defined]  # it would remember every one
+            tar.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every member in memory
             name, where = member.name.rpartition("/")[2].lower(), f"{place}: {member.name}"
             if not member.isfile() or name.startswith((".", "readme", "license")):
                 continue
@@ -197,7 +197,7 @@ def _members(stream: IO[bytes], place: str, nested: bool) -> Iterator[str]:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes an archive that is cut or damaged at a header for one that has ended."""
+    """Raises on a truncated or damaged header, which tarfile would treat as the end of the archive."""
 
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
@@ -213,7 +213,7 @@ def _decode(content: bytes, place: Callable[[], str]) -> str:
     if len(content) > LONGEST_DOCUMENT_BYTES:
         raise _too_long(place())
     with suppress(UnicodeDecodeError):
-        if b"\0" not in content[:2]:  # UTF-16 without its mark would pass, with a NUL beside each letter
+        if b"\0" not in content[:2]:  # UTF-16 without a BOM would decode, with a NUL beside each letter
             return content.decode("utf-8-sig")
     raise UserError(f"{place()} is not UTF-8 text. Save it as UTF-8.")
 

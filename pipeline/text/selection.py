@@ -1,4 +1,4 @@
-"""Which files of a folder are the documents to tokenize. A card or a test split must not be among them."""
+"""Select the files of a folder to tokenize, leaving out data set cards and held-out splits."""
 
 import re
 from collections import Counter
@@ -27,7 +27,7 @@ def format_of(path: str, *, was_named: bool = False) -> Format | None:
     stem, dot, extension = name.removesuffix(compression).rpartition(".")
     if not was_named and ((stem or extension) in _ABOUT_THE_DATA or is_scratch(name)):
         return None
-    if extension == "json" and (compression or was_named or stem in SPLITS):  # any other describes the data set
+    if extension == "json" and (compression or was_named or stem in SPLITS):  # other JSON files are metadata
         return "jsonl"
     return _FORMATS.get(dot + extension) or ("archive" if compression == ".xz" else None)
 
@@ -38,7 +38,7 @@ def select(place: object, names: list[str], asked: str | None) -> dict[str, Form
         return formats
     formats = {name: kind for name, kind in formats.items() if not _CARDS.match(name.rpartition("/")[2].lower())}
     data = {name: kind for name, kind in formats.items() if not name.lower().endswith(".md")}
-    # Beside a data set, Markdown is documentation.
+    # Markdown files next to a data set are its documentation.
     if set(data.values()) - {"text"} or any(map(_is_held_out, _splits_of(data).values())):
         formats = data
     splits = _splits_of(formats)
@@ -52,7 +52,7 @@ def select(place: object, names: list[str], asked: str | None) -> dict[str, Form
             "Give --split train to leave out what is held out, or --split all if these are no splits."
         )
     wanted = asked or "train"
-    # Files that name no split are for training, unless others say so. The rows of a table may name theirs.
+    # Files that name no split are training data, unless other files are named so. Table rows may name their own split.
     has_rows = not any(kinds) and set(formats.values()) <= {"jsonl", "table"}
     target = None if has_rows or (wanted == "train" and "train" not in kinds) else wanted
     chosen = {name: kind for name, kind in formats.items() if splits[name] == target}
@@ -74,9 +74,9 @@ def _is_unnamed(split: Split | None) -> bool:
 
 
 def _splits_of(formats: dict[str, Format]) -> dict[str, Split | None]:
-    """A text file may be a story called `the-test.txt`. It counts only if it has a twin that is named otherwise."""
+    """Find each file's split. `the-test.txt` may be a story, so such a text file needs a sibling of another split."""
     words = {name: Counter(split_words(name)) for name in formats}
-    shared = reduce(and_, words.values()) if words else Counter[Split]()  # as in training_data/test.jsonl
+    shared = reduce(and_, words.values()) if words else Counter[Split]()  # such as "training" in training_data/
     is_one_split = all(own == shared for own in words.values())
     named = {name: _split_of(name, Counter() if is_one_split else shared) for name in formats}
     twins = Counter(rest for rest, _ in {(_without_split(name), split) for name, split in named.items()})
@@ -88,7 +88,7 @@ def _splits_of(formats: dict[str, Format]) -> dict[str, Split | None]:
 
 
 def _split_of(name: str, shared: Counter[Split]) -> Split | None:
-    """By the words that it does not share with all the others: a whole part of its path, or else the last one."""
+    """Find a file's split from words that not all files share: a whole path component, or else the last such word."""
     own = Counter(words := split_words(name)) - shared
     return (
         plain if (plain := plain_split(name)) in own else next((word for word in reversed(words) if word in own), None)

@@ -1,4 +1,4 @@
-"""The planning pass: which documents are for validation, and which go into each shard."""
+"""Plan which documents are held out for validation, and which go into each shard."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ _ONE_IN = 20
 
 
 class Span(NamedTuple):
-    """Documents `first` to `last` of a part."""
+    """The documents of a part from index `first` up to, but not including, `last`."""
 
     part: int
     first: int = 0
@@ -21,13 +21,13 @@ class Span(NamedTuple):
 
 class Split(NamedTuple):
     documents: int
-    """For validation. They begin with document `first` of `part`."""
+    """The number of validation documents. They begin at document `first` of `part`."""
     part: int
     first: int
 
 
 def find_split(corpus: Corpus, wanted: int | None) -> Split:
-    """It counts from the end, and only as far as it must."""
+    """Find where validation begins, counting documents from the end of the corpus and only as far as needed."""
     say("Counting the last documents, to set some aside for validation.")
     counts: list[int] = []
     total = 0
@@ -55,7 +55,7 @@ def find_split(corpus: Corpus, wanted: int | None) -> Split:
 
 
 def shards_of(corpus: Corpus, split: Split, shard_bytes: int) -> tuple[list[list[Span]], list[list[Span]]]:
-    """The spans of each training shard, and of each validation shard."""
+    """Return the spans of each training shard and of each validation shard."""
     training = [*map(Span, range(split.part)), *[Span(split.part, 0, split.first)] * (split.first > 0)]
     validation = [Span(split.part, split.first), *map(Span, range(split.part + 1, len(corpus.parts)))]
 

@@ -1,4 +1,4 @@
-"""Any Hugging Face tokenizer, with the markers that go around a document."""
+"""Wrap any Hugging Face tokenizer, with the BOS and EOS tokens that go around a document."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Tokenizer:
         return np.min_scalar_type(self.vocabulary - 1).newbyteorder("<")
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Nothing is added."""
+        """Tokenize the texts without adding special tokens."""
         rows = self._encode_whole([text if len(text) <= LONGEST_AT_ONCE else "" for text in texts])
         for row, text in zip(rows, texts, strict=True):
             for batch in batched(stretches(text, self._encode_whole), 4) if len(text) > LONGEST_AT_ONCE else ():
@@ -51,19 +51,19 @@ class Tokenizer:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_documents(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """BOS, tokens and EOS of each, in one array, and where each begins."""
+        """Return the documents as one array, each between BOS and EOS, and the offset at which each begins."""
         documents = [ids for ids in self.encode(texts) if ids]
         bounds = np.cumsum([0, *(len(ids) + 2 for ids in documents)])
         marked = chain.from_iterable(part for ids in documents for part in ((self.bos,), ids, (self.eos,)))
         return np.fromiter(marked, self.dtype, bounds[-1]), bounds[:-1]
 
     def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
-        """Markers are kept."""
+        """Decode the rows, keeping special tokens."""
         return self.backend.decode_batch(rows, skip_special_tokens=False)
 
 
 def load_tokenizer(name: str, reads_markers: bool = False) -> Tokenizer:
-    """Unless it `reads_markers`, a document that merely quotes `<|endoftext|>` does not end there."""
+    """Load a tokenizer. Unless `reads_markers` is set, `<|endoftext|>` in a document is tokenized as plain text."""
     return _load(name, reads_markers, identity_of(name))
 
 
@@ -90,7 +90,7 @@ def identity_of(name: str) -> str | None:
 
 
 def check_tokenizer(wanted: str, data: object, made: dict[str, Any]) -> None:
-    """`made` are the shards' settings."""
+    """Check that the shards in `data`, whose settings are `made`, were written with the wanted tokenizer."""
     used, identity = made["tokenizer"], made.get("inputs", {}).get("tokenizer")
     if used != wanted and not (identity and identity == identity_of(wanted)):
         raise UserError(

@@ -1,4 +1,4 @@
-"""`saved.json`: the weights that a run has ever saved. It tells a missing checkpoint from one that never was."""
+"""`saved.json` lists all weights that a run has saved, to tell a deleted checkpoint from one that never existed."""
 
 from collections.abc import Iterable
 
@@ -12,11 +12,11 @@ from pipeline.folders.output import LEDGER, SETTINGS
 from pipeline.identity import format_1
 
 UNFINISHED = "unfinished"
-"""A file in a checkpoint's folder while that is being written or removed. Only such a folder is ever cleared."""
+"""This file marks a checkpoint that is being written or removed. Only folders with this marker are ever cleaned up."""
 
 
 def saved(run: Location) -> dict[int, dict[str, str]]:
-    """By step, the SHA-256 of the `ema` and the `raw` weights."""
+    """Return the SHA-256 of the `ema` and `raw` weights for each saved step."""
     try:
         return {int(step): hashes for step, hashes in read_json(run / LEDGER, {"steps": {}})["steps"].items()}
     except (ValueError, KeyError, TypeError):
@@ -24,13 +24,13 @@ def saved(run: Location) -> dict[int, dict[str, str]]:
 
 
 def note(run: Location, steps: Iterable[int]) -> None:
-    """Of complete checkpoints. Only the lease's holder may call this."""
+    """Record the complete checkpoints of these steps. Only the process that holds the run's lease may call this."""
     if new := {step: _hashes(run, step) for step in steps}:
         write_json(run / LEDGER, {"format_version": FORMAT_VERSION, "steps": saved(run) | new})
 
 
 def catch_up(run: Location) -> None:
-    """With the checkpoints of format 1, and one whose save was killed at its very end."""
+    """Record checkpoints that the ledger lacks: those of format 1, and one whose save was killed at the very end."""
     known, complete = saved(run), checkpoints(run)
     marked = {mark.parent for mark in run.glob(f"checkpoints/step-*/{UNFINISHED}")}
     note(run, [step for step, folder in complete.items() if step not in known or folder in marked])
@@ -39,17 +39,17 @@ def catch_up(run: Location) -> None:
 def has_made(run: Location, step: int, kind: str, sha256: str) -> bool:
     if known := saved(run).get(step, {}).get(kind) or _hashes(run, step).get(kind):
         return known == sha256
-    return began_in_format_1(run)  # it kept no record of the checkpoints that it pruned
+    return began_in_format_1(run)  # format 1 kept no record of the checkpoints that it pruned
 
 
 def check_nothing_is_lost(run: Location) -> None:
-    """Training would otherwise start again below the loss, and write over what is left."""
+    """Raise an error if checkpoints are missing. Training would restart from earlier and overwrite what remains."""
     newest = max(checkpoints(run), default=0)
     for file in run.glob("checkpoints/step-" + "[0-9]" * 8 + "/*.safetensors"):
         folder = file.parent
         if file.name not in WEIGHT_FILES or int(folder.name.removeprefix("step-")) <= newest:
             continue
-        # In this order, as a live trainer writes the manifest and then removes the mark.
+        # Check in this order, because a running trainer writes the manifest and then removes the marker.
         if not (folder / UNFINISHED).is_file() and not (folder / MANIFEST).is_file():
             instead = f"move the folder away to resume from step {newest:,}" if newest else "choose another folder"
             raise UserError(f"{folder} holds weights, but has lost its {MANIFEST}. Restore that, or {instead}.")
@@ -61,7 +61,7 @@ def check_nothing_is_lost(run: Location) -> None:
 
 
 def keep_the_log(run: Location, step: int) -> None:
-    """Before resuming from `step`, if a later checkpoint has been taken away: the log is about to be cut back."""
+    """Back up the metrics log if a checkpoint after `step` was deleted, because resuming truncates the log."""
     if (reached := max(saved(run), default=0)) > step and (run / METRICS).is_file():
         if not (copy := run / f"metrics-to-step-{reached:08d}.jsonl").is_file():
             write_bytes(copy, (run / METRICS).read_bytes())
@@ -77,7 +77,7 @@ def _hashes(run: Location, step: int) -> dict[str, str]:
 
 
 def _reached(run: Location) -> int:
-    """A step that it is known to have saved, or 0."""
+    """Return a step that the run is known to have reached after saving a checkpoint, or 0."""
     if steps := saved(run):
         return max(steps)
     if not (run / SETTINGS).is_file():
@@ -85,7 +85,7 @@ def _reached(run: Location) -> int:
     logged, train = last_metrics(run).get("step", 0), Stored.from_file(run / SETTINGS, "run").settings["train"]
     if (run / MANIFEST).is_file():
         return logged or train["steps"]
-    # A save runs behind the steps, but the second one waits for the first.
+    # Saves are asynchronous, but the second waits for the first, so after two intervals one must have completed.
     return logged if logged > 2 * train["checkpoint_every"] else 0
 
 

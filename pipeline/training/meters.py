@@ -1,4 +1,4 @@
-"""What each rank measures of itself. All ranks take equally long over a step, so that cannot show which is slow."""
+"""Per-rank measurements. Collectives make a step equally long on all ranks, so step time cannot reveal a straggler."""
 
 import time
 from collections.abc import Iterator
@@ -25,13 +25,13 @@ class Meters:
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
-        """Under ZeRO 1 and 2 it has no collective, so no rank waits for another in it."""
+        """Time the forward pass. Under ZeRO 1 and 2 it has no collectives, so it includes no wait for other ranks."""
         start = self._now()
         yield
         self._forward = (start, self._now())
 
     def read(self, seconds: float) -> dict[str, float]:
-        """Of the last `seconds`, and shown as gauges too. The device must have caught up."""
+        """Return and publish the measurements of the last `seconds`. The device must be synchronised first."""
         assert self._forward
         (start, end), on_gpu = self._forward, self._device.type == "cuda"
         values = {
