@@ -58,15 +58,15 @@ def _backward(grad: Tensor, u: Tensor, bias: Tensor, gated: bool) -> tuple[Tenso
     return u.new_empty(u.shape), bias.new_empty(bias.shape)
 
 
-def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
+def _setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
     ctx.save_for_backward(*inputs[:2])
     ctx.gated = inputs[2]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+def _autograd(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     return *_backward(grad, *ctx.saved_tensors, ctx.gated), None, None, None
 
 
-_forward.register_autograd(_differentiate, setup_context=_remember)
+_forward.register_autograd(_autograd, setup_context=_setup_context)

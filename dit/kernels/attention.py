@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_MOST_KEYS_ON_A_CPU = 1024  # with more keys, the attention scores would take more memory than the other activations
+_MAX_CPU_KEYS = 1024  # with more keys, the attention scores would take more memory than the other activations
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    by_products = query.is_cpu and query.dtype == torch.bfloat16 and key.shape[2] <= _MOST_KEYS_ON_A_CPU
-    mixed = (_by_products if by_products else F.scaled_dot_product_attention)(query, key, value)
+    use_matmuls = query.is_cpu and query.dtype == torch.bfloat16 and key.shape[2] <= _MAX_CPU_KEYS
+    mixed = (_attend_by_matmuls if use_matmuls else F.scaled_dot_product_attention)(query, key, value)
     return mixed.transpose(1, 2).flatten(2)
 
 
-def _by_products(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _attend_by_matmuls(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Attend with explicit matmuls. In bf16 on a CPU, they are several times faster than PyTorch's fused attention."""
     q, k, v = (x.flatten(0, 1) for x in (query, key, value))
     scale = q.shape[-1] ** -0.5

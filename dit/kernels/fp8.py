@@ -54,7 +54,7 @@ def linear(x: Operand, weight: Tensor, bias: Tensor | None, fp8: bool) -> Tensor
     return _Linear.apply(x, *quantise(x), weight, bias) if fp8 else F.linear(x, weight, bias)
 
 
-def product(codes: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def scaled_matmul(codes: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute (codes * scales) @ weight^T + bias, with the weight quantised to fp8 too."""
     weight_codes, weight_scales = quantise(weight)
     if not codes.is_cuda:  # emulate fp8 with the same operands: the dequantised values are exact in bf16
@@ -71,10 +71,10 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.has_bias = bias is not None
-        return product(codes, scales, weight, bias)
+        return scaled_matmul(codes, scales, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), rows = ctx.saved_tensors, upstream[0].flatten(0, -2)
-        x_grad = product(*quantise(upstream[0]), weight.T, None)
+        x_grad = scaled_matmul(*quantise(upstream[0]), weight.T, None)
         return x_grad, None, None, rows.T @ x.flatten(0, -2), rows.sum(0) if ctx.has_bias else None

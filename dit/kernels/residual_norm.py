@@ -66,14 +66,14 @@ def _backward(
     return total.new_empty(total.shape), total.new_empty(0 if branch is None else total.shape), sums
 
 
-def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
+def _setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
     h, branch, gate, gain, _, scale, ctx.eps, ctx.centred, *_ = inputs
     ctx.save_for_backward(h if branch is None else output[0], branch, gate, gain, scale)
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, total_grad: Tensor | None, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+def _autograd(ctx: Any, total_grad: Tensor | None, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     total, branch, _, gain, scale = ctx.saved_tensors
     total_grad = total.new_zeros(0 if branch is None else total.shape) if total_grad is None else total_grad
     h_grad, branch_grad, sums = _backward(total_grad, grad, *ctx.saved_tensors, ctx.eps, ctx.centred)
@@ -83,4 +83,4 @@ def _differentiate(ctx: Any, total_grad: Tensor | None, grad: Tensor, *_: None) 
     return h_grad, *of_branch, gain_grad, shift_grad, factor_grad * (1 if gain is None else gain), *[None] * 4
 
 
-_forward.register_autograd(_differentiate, setup_context=_remember)
+_forward.register_autograd(_autograd, setup_context=_setup_context)

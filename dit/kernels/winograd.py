@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-_FEWEST_CHANNELS = 128  # with fewer channels, the transforms cost more than they save
+_MIN_CHANNELS = 128  # with fewer channels, the transforms cost more than they save
 _TILES_AT_ONCE = 256
 _B = torch.tensor(
     [
@@ -57,5 +57,5 @@ def use_winograd(network: nn.Module) -> None:
 
 
 def _suits(conv: nn.Conv2d) -> bool:
-    is_wide = min(conv.in_channels, conv.out_channels) >= _FEWEST_CHANNELS
+    is_wide = min(conv.in_channels, conv.out_channels) >= _MIN_CHANNELS
     return is_wide and (conv.kernel_size, conv.stride, conv.padding) == ((3, 3), (1, 1), (1, 1))

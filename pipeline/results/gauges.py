@@ -16,15 +16,15 @@ class ScoreGauges:
 
     def __init__(self, run: Location) -> None:
         self._run, self._scores = run, list[StoredScore]()
-        self._next_look = 0.0
+        self._next_refresh = 0.0
 
     def by_name(self) -> dict[str, Labelled]:
         return {"score": self._values, "scored_step": lambda: [({}, score.step) for score in self._scores[:1]]}
 
     def _values(self) -> Iterator[tuple[dict[str, str], float]]:
-        if time.monotonic() > self._next_look:
-            self._next_look = float("inf")
-            threading.Thread(target=self._look, daemon=True).start()
+        if time.monotonic() > self._next_refresh:
+            self._next_refresh = float("inf")
+            threading.Thread(target=self._refresh, daemon=True).start()
         latest = {
             (key, "-".join(score.folder.name.split("-")[2:])): value
             for score in reversed(self._scores)
@@ -32,8 +32,8 @@ class ScoreGauges:
         }
         return (({"metric": key, "variant": variant}, value) for (key, variant), value in latest.items())
 
-    def _look(self) -> None:
+    def _refresh(self) -> None:
         start = time.monotonic()
         with suppress(OSError, Fault, UserError, ValueError):
             self._scores = newest_scores(self._run, samples_homes(self._run))
-        self._next_look = start + 1000 * min(0.3, time.monotonic() - start)
+        self._next_refresh = start + 1000 * min(0.3, time.monotonic() - start)

@@ -38,7 +38,7 @@ def _nothing_to_check(count: int) -> None:
     pass
 
 
-def _of_the_whole(identity: str, count: int) -> str:
+def _fixed_identity(identity: str, count: int) -> str:
     return identity
 
 
@@ -78,7 +78,7 @@ def open_image_set(
 def _from_shards(folder: Location) -> ImageSet:
     manifest = ShardManifest.read_whole(folder, "samples")
     images = partial(_shard_images, folder, manifest)
-    identity, check = partial(_of_the_whole, manifest.identity), partial(_check_shards, folder, manifest)
+    identity, check = partial(_fixed_identity, manifest.identity), partial(_check_shards, folder, manifest)
     return ImageSet(folder, manifest.count, manifest.settings["size"], identity, images, manifest.settings, check=check)
 
 
@@ -163,7 +163,7 @@ def _from_npz(file: Location) -> ImageSet:
     except (zipfile.BadZipFile, ValueError, EOFError):
         raise UserError(f"{file} is not a whole .npz file. Give one, sample shards or a folder of images.") from None
     return ImageSet(
-        file, count, size, partial(_of_the_whole, identity), partial(_npz_images, file), statistics=statistics
+        file, count, size, partial(_fixed_identity, identity), partial(_npz_images, file), statistics=statistics
     )
 
 

@@ -79,7 +79,7 @@ def _fields(location: str, files: list[Location], contents: Contents, rows: np.n
             used += names
     if found:
         return Fields.of_rows(f"{location}: {', '.join(used[:3])}", [found.get(row, {}) for row in rows.tolist()])
-    return Fields.of_rows(location, [contents.rows[row] for row in rows] if contents.rows else [], lie_beside=True)
+    return Fields.of_rows(location, [contents.rows[row] for row in rows] if contents.rows else [], from_sidecars=True)
 
 
 def _unwrapped(contents: Contents, chooser: Chooser, place: str) -> tuple[list[str], np.ndarray]:

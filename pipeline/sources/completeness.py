@@ -15,7 +15,7 @@ _ONE_OF_SO_MANY = re.compile(r"(.*?)\d+-of-(\d+)[^/]*")
 
 
 def check_fully_unpacked(root: Location, images: list[Entry], packs: list[str]) -> None:
-    packed = {PurePosixPath(name).stem for name in filter(_is_of_a_class, packs)}
+    packed = {PurePosixPath(name).stem for name in filter(_is_class_archive, packs)}
     unpacked = {entry.name.partition("/")[0] for entry in images if packed} & imagenet.labels().keys()
     if unpacked and packed - unpacked:
         raise UserError(f"{root} is only partly unpacked: {min(packed - unpacked)}.tar has no folder. Unpack it too.")
@@ -23,7 +23,7 @@ def check_fully_unpacked(root: Location, images: list[Entry], packs: list[str]) 
 
 def check_whole_set(root: Location, names: list[str]) -> None:
     """Check that the shards form one complete set. Names may differ only in numbers and a Hugging Face hash."""
-    shards = sorted(name for name in names if not _is_of_a_class(name))
+    shards = sorted(name for name in names if not _is_class_archive(name))
     if len({re.sub(r"-[0-9a-f]{16}\b|\d+", "", name) for name in shards}) + (len(shards) < len(names)) > 1:
         raise UserError(
             f"{root} holds {shards[0]} and files that are named unlike it, so they are not shards of one set. "
@@ -59,7 +59,7 @@ def check_no_gaps(root: Location, shards: list[str]) -> None:
             )
 
 
-def _is_of_a_class(name: str) -> bool:
+def _is_class_archive(name: str) -> bool:
     return PurePosixPath(name).stem in imagenet.labels()
 
 

@@ -107,7 +107,7 @@ def _list(part: _Part) -> tuple[Contents, list[_Part]]:
     if labels and len({webdataset_key(each.name) for each in images}) < len(images):
         raise UserError(f"{place} has samples of several images, so it is not clear which the label is of.")
     if not (number or within):
-        _tell_of_others(place, (each.name for each in members))
+        _report_skipped_files(place, (each.name for each in members))
     own_labels = np.array(
         [labels.get(webdataset_key(each.name), NO_LABEL) if labels else NO_LABEL for each in images], np.int64
     )
@@ -117,7 +117,7 @@ def _list(part: _Part) -> tuple[Contents, list[_Part]]:
     return Contents([folder + each.name for each in images], own_labels, places, rows, tables), inner
 
 
-def _tell_of_others(place: str, names: Iterable[str]) -> None:
+def _report_skipped_files(place: str, names: Iterable[str]) -> None:
     if others := [
         name
         for name in names

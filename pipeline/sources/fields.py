@@ -22,15 +22,15 @@ class Fields(NamedTuple):
     """Each function yields one value per image, with None where it is missing."""
     class_names: Mapping[str, list[str]] = {}
     """The class names of each column that is declared to hold classes."""
-    lie_beside: bool = False
+    from_sidecars: bool = False
     """Whether the metadata comes from a sidecar file next to each image."""
     problem: str = ""
     """Why a table could not be read. This is raised only if the labels are needed from that table."""
 
     @classmethod
-    def of_rows(cls, place: str, rows: Sequence[Row], *, lie_beside: bool = False) -> Self:
+    def of_rows(cls, place: str, rows: Sequence[Row], *, from_sidecars: bool = False) -> Self:
         names = dict.fromkeys(name for row in rows for name in row)
-        return cls(place, {name: partial(_pick, rows, name) for name in names}, lie_beside=lie_beside)
+        return cls(place, {name: partial(_pick, rows, name) for name in names}, from_sidecars=from_sidecars)
 
     def subset(self, rows: list[int]) -> Self:
         return self._replace(columns={name: partial(_some, column, rows) for name, column in self.columns.items()})

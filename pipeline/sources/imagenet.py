@@ -31,7 +31,7 @@ def labels() -> dict[str, int]:
     return {wnid: label for label, wnid in enumerate(classes())}
 
 
-def is_named_so(path: str) -> bool:
+def has_imagenet_name(path: str) -> bool:
     """Return whether a file's name, or the name of one of its folders, marks it as an ImageNet image."""
     *folders, name = path.split("/")
     return name.startswith("ILSVRC2012_") or bool(TRAINING_NAME.match(name)) or any(map(labels().__contains__, folders))

@@ -15,7 +15,7 @@ from pipeline.sources.source import NO_LABEL, Entry, PackedSource, Source
 from pipeline.sources.splits import not_classes
 
 MOST_CLASSES = 1_000_000
-_FEWEST_TO_TELL = 4
+_MIN_CAPTION_ROWS = 4
 _NO_CLASS = "unlabelled"
 _STORAGE_FOLDER = re.compile(r"(part|shard|chunk|batch|split|vol|volume|images?|data)[-_ ]?\d+|\d+-\d+", re.IGNORECASE)
 _STORED_BY_HASH = re.compile(r"[0-9a-f]{2}/(.*/)?[0-9a-f]{16,}\.")
@@ -56,7 +56,7 @@ def _recorded_or_implied(source: Source, location: Location, asked: str | None, 
         values = fields.labels(column)
         say(f"Taking the labels from `{column}` in {fields.place}.")
         if any(isinstance(value, str) for value in values):
-            if not asked and len(values) >= _FEWEST_TO_TELL and len(set(values)) == len(values):
+            if not asked and len(values) >= _MIN_CAPTION_ROWS and len(set(values)) == len(values):
                 raise UserError(
                     f"Every image of {location} has a `{column}` of its own, as if it were a caption. "
                     f"Give --unlabelled, or --label-column {column} if those are the classes."
@@ -67,14 +67,14 @@ def _recorded_or_implied(source: Source, location: Location, asked: str | None, 
             return _numbered(_labelled(entries, numbers), fields.class_names.get(column, []), location)
         return _by_name(source, location, None)
     # If there are class folders, sidecar files are taken to be other annotations and not labels.
-    if not (has_folders and fields.lie_beside) and (possible := fields.possible_labels()):
+    if not (has_folders and fields.from_sidecars) and (possible := fields.possible_labels()):
         raise UserError(
             f"It is not clear where the labels of {location} are: they may be in {' or '.join(possible[:5])}. "
             f"Give --label-column {possible[0]}{', --class-folders' * has_folders} or --unlabelled."
         )
     if not has_folders:
         return _by_name(source, location, None)
-    if _are_for_storage(entries):
+    if _are_shard_folders(entries):
         raise UserError(
             f"The folders of {location}, such as {entries[-1].name.partition('/')[0]}, seem only to share out "
             "its files. Give --unlabelled if so, or --class-folders if they are classes."
@@ -82,7 +82,7 @@ def _recorded_or_implied(source: Source, location: Location, asked: str | None, 
     return _by_folder(entries, location)
 
 
-def _are_for_storage(entries: list[Entry]) -> bool:
+def _are_shard_folders(entries: list[Entry]) -> bool:
     """Return whether the folders only shard the files: part0/, a hash prefix, or a range as in 01000/01234.png."""
     folders = {entry.name.partition("/")[0] for entry in entries}
     if len(folders) > 1 and all(_STORED_BY_HASH.match(entry.name) for entry in entries):

@@ -65,7 +65,7 @@ def open_source(location: Location, split: Split | None = None, labelling: Label
         source, fields = source.subset(rows), fields.subset(rows)
     chooser.check()
     # For ImageNet, ignore EXIF orientation, as the paper's loader and the reference statistics do.
-    is_imagenet = imagenet.is_named_so(source.entries[0].name) or len(source.entries) == IMAGENET_IMAGES
+    is_imagenet = imagenet.has_imagenet_name(source.entries[0].name) or len(source.entries) == IMAGENET_IMAGES
     source = replace(source, upright=not is_imagenet)
     return with_labels(source, given, labelling, fields) if labelling else source
 
@@ -115,7 +115,7 @@ def _fields_in(root: Location, images: list[Entry], others: list[Entry], chooser
         stamp = fingerprint("beside", len(names), [(index, *by_name[name]) for index, name in sides.items()])
         contents = prefetch(lambda name: (root.parent / name).read_bytes(), sides.values(), threads=16, depth=64)
         rows = remembered(stamp, partial(rows_beside, len(names), sides, contents))
-    return Fields.of_rows(str(root), rows, lie_beside=True)
+    return Fields.of_rows(str(root), rows, from_sidecars=True)
 
 
 def _packed(location: Location, files: dict[str, Location], chooser: Chooser) -> _Listed:

@@ -17,7 +17,7 @@ from infra.storage.s3 import S3Path
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
 MAX_ASPECT_RATIO = 200
 _STORAGE_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN)
-_TURNS = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -69,17 +69,17 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _turned_upright(image: Image.Image) -> Image.Image:
+def _apply_exif_orientation(image: Image.Image) -> Image.Image:
     """Apply the EXIF orientation. Pillow's exif_transpose also rewrites the EXIF, which fails for some cameras."""
     image.load()  # this already rotates a TIFF and drops its orientation tag
     with suppress(SyntaxError, ValueError, LookupError, TypeError, struct.error):
-        return image.transpose(_TURNS[image.getexif()[ExifTags.Base.Orientation]])
+        return image.transpose(_EXIF_TRANSPOSES[image.getexif()[ExifTags.Base.Orientation]])
     return image
 
 
 def centre_crop(image: Image.Image, size: int, *, upright: bool = True) -> np.ndarray:
     """Crop as ADM does, to uint8 (size, size, 3): halve by box filter while possible, resize bicubically, then crop."""
-    image = to_rgb(_turned_upright(image) if upright else image)
+    image = to_rgb(_apply_exif_orientation(image) if upright else image)
     while min(image.size) >= 2 * size:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
     scale = size / min(image.size)

@@ -85,7 +85,7 @@ def _is_bulky(kind: Any) -> bool:
     )
 
 
-def _pictures(table: Table) -> list[str]:
+def _image_columns(table: Table) -> list[str]:
     from pyarrow.types import is_struct
 
     structs = (field for field in table.schema if is_struct(field.type))
@@ -93,7 +93,7 @@ def _pictures(table: Table) -> list[str]:
 
 
 def _image_column(table: Table, file: Location) -> str:
-    pictures = _pictures(table)
+    pictures = _image_columns(table)
     if len(found := [name for name in _IMAGE_COLUMNS if name in pictures][:1] or pictures) == 1:
         return found[0]
     raise UserError(f"{file} has no `image` column of `bytes` and `path`, only {', '.join(table.schema.names)}.")

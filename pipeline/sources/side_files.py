@@ -17,7 +17,7 @@ from pipeline.sources.fields import LABELS, Row, worth_keeping
 _STANDARD = ("dataset.json", "metadata.csv", "metadata.jsonl", "metadata.parquet")
 """The metadata file names of StyleGAN and Hugging Face."""
 _NO_CLASSES = [{"file_name": None}]
-_NO_KEYS = (*LABELS, "", "index", "unnamed: 0")
+_NEVER_KEYS = (*LABELS, "", "index", "unnamed: 0")
 
 
 def is_standard(name: str) -> bool:
@@ -63,7 +63,7 @@ def rows_in_tables(
     rows: dict[int, Row] = {}
     first, last = (posixpath.split(each) for each in (images[0], images[-1]))
     # Non-standard CSVs are used only for one flat folder, as on Kaggle. ImageNet's CSV has its own reader.
-    takes_any = first[0] == last[0] and not imagenet.is_named_so(first[1])
+    takes_any = first[0] == last[0] and not imagenet.has_imagenet_name(first[1])
     for name in sorted(tables):
         named = split_of(posixpath.basename(name))
         if not (is_standard(name) or takes_any) or (split and named and named != split):
@@ -132,7 +132,7 @@ class _Finder:
     def match(self, table: str, rows: list[Row]) -> dict[int, Row]:
         if rows is _NO_CLASSES:
             return {index: {"label": None} for index in range(len(self._images))}
-        columns = [name for name in (rows[0] if rows else ()) if name.lower() not in _NO_KEYS]
+        columns = [name for name in (rows[0] if rows else ()) if name.lower() not in _NEVER_KEYS]
         for find in (self._by_file, self._by_stem):  # file names first: a row number may equal a stem by chance
             found = {name: [find(table, str(row.get(name)).strip()) for row in rows] for name in columns}
             least = 1 if find == self._by_file else min(len(rows), len(self._images)) / 2

@@ -46,12 +46,12 @@ class Score(Scoring):
 
     @property
     def request(self) -> dict[str, Any]:
-        unsaid = {"batch"} if self.settings.reference_split else {"batch", "reference_split"}  # to match older scores
-        return self.settings.model_dump(mode="json", exclude=unsaid) | {"reference": _location(self.reference)}
+        omitted = {"batch"} if self.settings.reference_split else {"batch", "reference_split"}  # to match older scores
+        return self.settings.model_dump(mode="json", exclude=omitted) | {"reference": _location(self.reference)}
 
     def question(self) -> Question:
         (samples, reference), network = self._open(), Network.fetch(self.settings)
-        stored = _Stored("pooled" in _usable(samples, network), uses_stored_statistics(reference, network))
+        stored = _Stored("pooled" in _stored_statistics(samples, network), uses_stored_statistics(reference, network))
         count = min(reference.count, self.settings.reference_count or reference.count)
         if stored.reference:
             count = min(count, REFERENCE_POINTS)
@@ -107,7 +107,7 @@ def open_reference(location: Location, size: int, split: Split | None, leave_out
     return reference
 
 
-def _usable(images: ImageSet, network: Network) -> dict[str, Gaussian]:
+def _stored_statistics(images: ImageSet, network: Network) -> dict[str, Gaussian]:
     """Return a file's precomputed statistics, which are valid only if the network is the 2015 Inception."""
     if network.name != "inception" or "pooled" not in images.statistics:
         return {}
@@ -117,7 +117,7 @@ def _usable(images: ImageSet, network: Network) -> dict[str, Gaussian]:
 
 
 def uses_stored_statistics(reference: ImageSet, network: Network) -> bool:
-    if _usable(reference, network):
+    if _stored_statistics(reference, network):
         return True
     if reference.count < 2:
         raise UserError(
@@ -140,8 +140,8 @@ def _compare(
     real = extractor.of_reference(reference, count, reference_identity) if count >= 2 else None
     generated = extractor.of_samples(samples)
     # As in ADM's evaluator, precomputed statistics on either side take precedence over those of the images.
-    ours = generated.gaussians | _usable(samples, network)
-    gaussians = (real.gaussians if real else {}) | _usable(reference, network)
+    ours = generated.gaussians | _stored_statistics(samples, network)
+    gaussians = (real.gaussians if real else {}) | _stored_statistics(reference, network)
     scores = {
         name: frechet_distance(ours[features], gaussians[features])
         for features, name in _DISTANCES.items()

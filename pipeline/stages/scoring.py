@@ -95,13 +95,13 @@ class Scoring(Job):
         """Store the score. An earlier score for the same request had other inputs, so it moves to `superseded/`."""
         own = self._folder / f"{question.name}.json"
         for file in self._files():
-            if (old := read_score(file)) and (file == own or _asks_the_same(old, record)):
+            if (old := read_score(file)) and (file == own or _is_same_request(old, record)):
                 write_json(self._folder / SUPERSEDED / f"{fingerprint(old)}-{file.name}", old)
                 file.unlink(missing_ok=True)
         write_json(own, record)
 
 
-def _asks_the_same(old: dict[str, Any], new: dict[str, Any]) -> bool:
+def _is_same_request(old: dict[str, Any], new: dict[str, Any]) -> bool:
     def subject(record: dict[str, Any]) -> str:
         return record["samples"]["fingerprint"] if "samples" in record else record["weights"]["sha256"]
 

@@ -140,10 +140,10 @@ def _field(line: str, column: str, split: Split | None, place: Callable[[], str]
         raise UserError(f"{place()}: `{column}` is not text.")
     if text and _SURROGATE_ESCAPE.search(line):  # an unpaired surrogate, where a scraper cut an emoji in half
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return text if text and _is_of(split, record.get("split")) else ""
+    return text if text and _is_in_split(split, record.get("split")) else ""
 
 
-def _is_of(wanted: Split | None, recorded: object) -> bool:
+def _is_in_split(wanted: Split | None, recorded: object) -> bool:
     return not wanted or SPLITS.get(str(recorded).lower(), wanted) == wanted
 
 
@@ -161,7 +161,7 @@ def rows(file: Location, start: int, stop: int, column: str, split: Split | None
                 raise UserError(f"{file}: `{column}` is not text. Name the column with --column.")
             if text and len(text) > LONGEST_DOCUMENT_BYTES:
                 raise _too_long(f"A row of {file}")
-            yield text if text and _is_of(split, recorded) else ""
+            yield text if text and _is_in_split(split, recorded) else ""
 
 
 def archive(file: Location) -> Iterator[str]:

@@ -35,13 +35,13 @@ def backward(grad: Tensor, u: Tensor, bias: Tensor, gated: bool) -> tuple[Tensor
 @triton.jit
 def _forward(u, bias, values, codes, scales, WIDTH: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at, inside = row * WIDTH * (1 + GATED) + columns, columns < WIDTH
-    x = load(u + at, inside) + load(bias + columns, inside)
+    at, mask = row * WIDTH * (1 + GATED) + columns, columns < WIDTH
+    x = load(u + at, mask) + load(bias + columns, mask)
     if GATED:
-        y = x * tl.sigmoid(x) * (load(u + at + WIDTH, inside) + load(bias + columns + WIDTH, inside))
+        y = x * tl.sigmoid(x) * (load(u + at + WIDTH, mask) + load(bias + columns + WIDTH, mask))
     else:
         y = x * tl.sigmoid(x * (_A + _B * x * x))
-    store_operand(y, values, codes, scales, row, row * WIDTH + columns, inside)
+    store_operand(y, values, codes, scales, row, row * WIDTH + columns, mask)
 
 
 @triton.jit
@@ -56,18 +56,18 @@ def _backward(
     first_sum, second_sum = tl.zeros_like(first_bias), tl.zeros_like(first_bias)
     for offset in range(ROWS):
         row = part * ROWS + offset
-        at, inside = row * WIDTH * (1 + GATED) + columns, below(columns, WIDTH, row < rows)
-        dy, x = load(grad + row * WIDTH + columns, inside), load(u + at, inside) + first_bias
+        at, mask = row * WIDTH * (1 + GATED) + columns, below(columns, WIDTH, row < rows)
+        dy, x = load(grad + row * WIDTH + columns, mask), load(u + at, mask) + first_bias
         if GATED:
             s = tl.sigmoid(x)
             second_sum += dy * x * s
-            tl.store(u_grad + at + WIDTH, dy * x * s, inside)
-            dx = dy * (load(u + at + WIDTH, inside) + second_bias) * s * (1 + x * (1 - s))
+            tl.store(u_grad + at + WIDTH, dy * x * s, mask)
+            dx = dy * (load(u + at + WIDTH, mask) + second_bias) * s * (1 + x * (1 - s))
         else:
             s = tl.sigmoid(x * (_A + _B * x * x))
             dx = dy * s * (1 + x * (1 - s) * (_A + 3 * _B * x * x))
         first_sum += dx
-        tl.store(u_grad + at, dx, inside)
+        tl.store(u_grad + at, dx, mask)
     sums += part * WIDTH * (1 + GATED) + columns
     tl.store(sums, first_sum, columns < WIDTH)
     if GATED:

@@ -36,11 +36,11 @@ def _biased(x, bias, tile, pixels, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, 
     """Load a (pixel, channel) tile of this program's image and add the bias. Return it, its offsets and its mask."""
     channels, pixel = tl.arange(0, BLOCK)[None, :], tile * PIXELS + tl.arange(0, PIXELS)[:, None]
     at = (tl.program_id(1).to(tl.int64) * pixels + pixel) * CHANNELS + channels
-    inside = (pixel < pixels) & (channels < CHANNELS)
-    values = load(x + at, inside)
+    mask = (pixel < pixels) & (channels < CHANNELS)
+    values = load(x + at, mask)
     if bias is not None:
         values += load(bias + channels, channels < CHANNELS)
-    return values, at, inside
+    return values, at, mask
 
 
 @triton.jit
@@ -50,11 +50,11 @@ def _add_and_sum(
 ):  # fmt: skip
     total, squares = tl.zeros((PIXELS, BLOCK), tl.float32), tl.zeros((PIXELS, BLOCK), tl.float32)
     for offset in range(TILES):
-        values, at, inside = _biased(x, bias, tl.program_id(0) * TILES + offset, pixels, CHANNELS, BLOCK, PIXELS)
+        values, at, mask = _biased(x, bias, tl.program_id(0) * TILES + offset, pixels, CHANNELS, BLOCK, PIXELS)
         if skip is not None:
-            values += load(skip + at, inside)
-            tl.store(y + at, values, inside)
-        values = tl.where(inside, values, 0)
+            values += load(skip + at, mask)
+            tl.store(y + at, values, mask)
+        values = tl.where(mask, values, 0)
         total, squares = total + values, squares + values * values
     channels = tl.arange(0, BLOCK)
     sums += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * 2 * CHANNELS + channels
@@ -67,10 +67,10 @@ def _norm_and_silu(
     x, bias, statistics, gain, shift, normed, pixels,
     GROUPS: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, PIXELS: tl.constexpr,
 ):  # fmt: skip
-    values, at, inside = _biased(x, bias, tl.program_id(0), pixels, CHANNELS, BLOCK, PIXELS)
+    values, at, mask = _biased(x, bias, tl.program_id(0), pixels, CHANNELS, BLOCK, PIXELS)
     channels = tl.arange(0, BLOCK)[None, :]
     real, group = channels < CHANNELS, statistics + 2 * (tl.program_id(1) * GROUPS + channels // (CHANNELS // GROUPS))
     values = (values - load(group, real)) * load(group + 1, real) * load(gain + channels, real) + load(
         shift + channels, real
     )
-    tl.store(normed + at, values * tl.sigmoid(values), inside)
+    tl.store(normed + at, values * tl.sigmoid(values), mask)

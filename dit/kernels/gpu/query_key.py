@@ -49,20 +49,20 @@ def _options(shape: tuple[int, ...], rotation: Tensor | None) -> dict[str, Any]:
 
 
 @triton.jit
-def _halves(pointer, inside, HALF: tl.constexpr):
-    return load(pointer, inside), load(pointer + HALF, inside)
+def _halves(pointer, mask, HALF: tl.constexpr):
+    return load(pointer, mask), load(pointer + HALF, mask)
 
 
 @triton.jit
-def _store_halves(pointer, first, second, inside, HALF: tl.constexpr):
-    tl.store(pointer, first, inside)
-    tl.store(pointer + HALF, second, inside)
+def _store_halves(pointer, first, second, mask, HALF: tl.constexpr):
+    tl.store(pointer, first, mask)
+    tl.store(pointer + HALF, second, mask)
 
 
 @triton.jit
 def _normalise(first, second, HALF: tl.constexpr):
-    shrink = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / (2 * HALF) + _EPS)
-    return first * shrink, second * shrink, shrink
+    rstd = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / (2 * HALF) + _EPS)
+    return first * rstd, second * rstd, rstd
 
 
 @triton.jit
@@ -83,16 +83,16 @@ def _forward(
     row = tl.program_id(0).to(tl.int64)
     heads = tl.arange(0, HEADS_BLOCK)[:, None]
     features = tl.arange(0, HALF_BLOCK)[None, :]
-    tile, inside = heads * 2 * HALF + features, (heads < HEADS) & (features < HALF)
+    tile, mask = heads * 2 * HALF + features, (heads < HEADS) & (features < HALF)
     for which in tl.static_range(3):
-        first, second = _halves(qkv + (3 * row + which) * WIDTH + tile, inside, HALF)
+        first, second = _halves(qkv + (3 * row + which) * WIDTH + tile, mask, HALF)
         if which < 2:
             if gains is not None:
                 first, second, _ = _normalise(first, second, HALF)
                 first_gain, second_gain = _halves(gains + which * 2 * HALF + features, features < HALF, HALF)
                 first, second = first * first_gain, second * second_gain
             first, second = _rotate(first, second, rotation, row, angles, features, 1, HALF)
-        _store_halves((query, key, value)[which] + row * WIDTH + tile, first, second, inside, HALF)
+        _store_halves((query, key, value)[which] + row * WIDTH + tile, first, second, mask, HALF)
 
 
 @triton.jit
@@ -110,19 +110,19 @@ def _backward(
         second_sum = tl.zeros((HEADS_BLOCK, HALF_BLOCK), tl.float32)
         for offset in range(ROWS):
             row = part * ROWS + offset
-            at, inside = (3 * row + which) * WIDTH + tile, (heads < HEADS) & below(features, HALF, row < rows)
-            d1, d2 = _halves((query_grad, key_grad, value_grad)[which] + row * WIDTH + tile, inside, HALF)
+            at, mask = (3 * row + which) * WIDTH + tile, (heads < HEADS) & below(features, HALF, row < rows)
+            d1, d2 = _halves((query_grad, key_grad, value_grad)[which] + row * WIDTH + tile, mask, HALF)
             if which < 2:
                 d1, d2 = _rotate(d1, d2, rotation, row, angles, features, -1, HALF)
                 if gains is not None:
-                    first, second = _halves(qkv + at, inside, HALF)
-                    first, second, shrink = _normalise(first, second, HALF)
+                    first, second = _halves(qkv + at, mask, HALF)
+                    first, second, rstd = _normalise(first, second, HALF)
                     first_sum, second_sum = first_sum + d1 * first, second_sum + d2 * second
                     first_gain, second_gain = _halves(gains + which * 2 * HALF + features, features < HALF, HALF)
                     d1, d2 = d1 * first_gain, d2 * second_gain
                     along = tl.sum(d1 * first + d2 * second, 1, keep_dims=True) / (2 * HALF)
-                    d1, d2 = (d1 - along * first) * shrink, (d2 - along * second) * shrink
-            _store_halves(qkv_grad + at, d1, d2, inside, HALF)
+                    d1, d2 = (d1 - along * first) * rstd, (d2 - along * second) * rstd
+            _store_halves(qkv_grad + at, d1, d2, mask, HALF)
         if which < 2:
             first_total, second_total = tl.sum(first_sum, 0, keep_dims=True), tl.sum(second_sum, 0, keep_dims=True)
             _store_halves(

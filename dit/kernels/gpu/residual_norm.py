@@ -56,18 +56,18 @@ def _strides(*modulations: Tensor | None) -> list[int]:
 
 
 @triton.jit
-def _normalise(x, inside, eps, WIDTH: tl.constexpr, CENTRED: tl.constexpr):
+def _normalise(x, mask, eps, WIDTH: tl.constexpr, CENTRED: tl.constexpr):
     if CENTRED:
-        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0)
-    shrink = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
-    return x * shrink, shrink
+        x = tl.where(mask, x - tl.sum(x) / WIDTH, 0)
+    rstd = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+    return x * rstd, rstd
 
 
 @triton.jit
-def _factor(scale, gain, columns, inside):
-    factor = 1 + load(scale + columns, inside)
+def _factor(scale, gain, columns, mask):
+    factor = 1 + load(scale + columns, mask)
     if gain is not None:
-        factor *= load(gain + columns, inside)
+        factor *= load(gain + columns, mask)
     return factor
 
 
@@ -78,15 +78,15 @@ def _forward(
     WIDTH: tl.constexpr, CENTRED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    example, at, inside = tl.program_id(0) // tokens, row * WIDTH + columns, columns < WIDTH
-    x = load(h + at, inside)
+    example, at, mask = tl.program_id(0) // tokens, row * WIDTH + columns, columns < WIDTH
+    x = load(h + at, mask)
     if branch is not None:
-        x += load(gate + example * gate_stride + columns, inside) * load(branch + at, inside)
-        tl.store(total + at, x, inside)
-    normal, _ = _normalise(x, inside, eps, WIDTH, CENTRED)
-    factor = _factor(scale + example * scale_stride, gain, columns, inside)
-    y = normal * factor + load(shift + example * shift_stride + columns, inside)
-    store_operand(y, values, codes, scales, row, at, inside)
+        x += load(gate + example * gate_stride + columns, mask) * load(branch + at, mask)
+        tl.store(total + at, x, mask)
+    normal, _ = _normalise(x, mask, eps, WIDTH, CENTRED)
+    factor = _factor(scale + example * scale_stride, gain, columns, mask)
+    y = normal * factor + load(shift + example * shift_stride + columns, mask)
+    store_operand(y, values, codes, scales, row, at, mask)
 
 
 @triton.jit
@@ -98,25 +98,25 @@ def _backward(
     part, example, columns = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, BLOCK)
     factor = _factor(scale + example * scale_stride, gain, columns, columns < WIDTH)
     if branch is not None:
-        opening = load(gate + example * gate_stride + columns, columns < WIDTH)
+        gate_values = load(gate + example * gate_stride + columns, columns < WIDTH)
     shift_sum, factor_sum, gate_sum = tl.zeros_like(factor), tl.zeros_like(factor), tl.zeros_like(factor)
     for offset in range(ROWS):
         token = part * ROWS + offset
-        at, inside = (example * tokens + token) * WIDTH + columns, below(columns, WIDTH, token < tokens)
-        dy = load(grad + at, inside)
-        normal, shrink = _normalise(load(total + at, inside), inside, eps, WIDTH, CENTRED)
+        at, mask = (example * tokens + token) * WIDTH + columns, below(columns, WIDTH, token < tokens)
+        dy = load(grad + at, mask)
+        normal, rstd = _normalise(load(total + at, mask), mask, eps, WIDTH, CENTRED)
         shift_sum += dy
         factor_sum += dy * normal
         dn = dy * factor
         dx = dn - normal * (tl.sum(dn * normal) / WIDTH)
         if CENTRED:
             dx -= tl.sum(dn) / WIDTH
-        dx *= shrink
+        dx *= rstd
         if branch is not None:
-            dx += load(total_grad + at, inside)
-            gate_sum += dx * load(branch + at, inside)
-            tl.store(branch_grad + at, dx * opening, inside)
-        tl.store(h_grad + at, dx, inside)
+            dx += load(total_grad + at, mask)
+            gate_sum += dx * load(branch + at, mask)
+            tl.store(branch_grad + at, dx * gate_values, mask)
+        tl.store(h_grad + at, dx, mask)
     sums += (example * tl.num_programs(0) + part) * WIDTH + columns
     tl.store(sums, shift_sum, columns < WIDTH)
     tl.store(sums + sums_stride, factor_sum, columns < WIDTH)

@@ -33,17 +33,17 @@ def below(indices, limit, exists):
 
 
 @triton.jit
-def load(pointer, inside):
-    return tl.load(pointer, inside, other=0).to(tl.float32)
+def load(pointer, mask):
+    return tl.load(pointer, mask, other=0).to(tl.float32)
 
 
 @triton.jit
-def store_operand(x, values, codes, scales, row, at, inside):
+def store_operand(x, values, codes, scales, row, at, mask):
     """Store x as is, quantised as `fp8.quantise` does it, or both. x must be zero outside the row."""
     if values is not None:
-        tl.store(values + at, x, inside)
+        tl.store(values + at, x, mask)
     if codes is not None:
         largest = tl.maximum(tl.max(tl.abs(x)), _LEAST_MAXIMUM).to(tl.float32)
         scale = (largest.to(tl.int32, bitcast=True) & _EXPONENT_BITS).to(tl.float32, bitcast=True) * _HEADROOM
-        tl.store(codes + at, (x / scale).to(tl.float8e4nv), inside)
+        tl.store(codes + at, (x / scale).to(tl.float8e4nv), mask)
         tl.store(scales + row, scale)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from dit.kernels.gpu.rows import dense, row_options
 
-_WORDS_AT_ONCE = 8192
-_IMPOSSIBLE = tl.constexpr(-1e30)  # with -inf, a lane that sees only padding would compute NaN
+_MAX_BLOCK = 8192
+_MIN_LOGIT = tl.constexpr(-1e30)  # with -inf, a lane that sees only padding would compute NaN
 
 
 def softmax(logits: Tensor, temperature: float) -> Tensor:
@@ -28,33 +28,33 @@ def _launch(
 ) -> tuple[Tensor, Tensor | None]:
     rows, words = logits.shape
     out, numbers = logits.new_empty(rows, words), logits.new_empty(rows, dtype=torch.float32) if with_numbers else None
-    options = row_options(min(words, _WORDS_AT_ONCE))
+    options = row_options(min(words, _MAX_BLOCK))
     _softmax[(rows,)](dense(logits), dense(tokens), out, numbers, 1 / temperature, words, **options)
     return out, numbers
 
 
 @triton.jit
-def _scaled(logits, columns, sharpness, WORDS: tl.constexpr):
+def _scaled(logits, columns, inv_temperature, WORDS: tl.constexpr):
     x = tl.load(logits + columns, columns < WORDS, other=0).to(tl.float32)
-    return tl.where(columns < WORDS, tl.maximum(x * sharpness, _IMPOSSIBLE, tl.PropagateNan.ALL), _IMPOSSIBLE)
+    return tl.where(columns < WORDS, tl.maximum(x * inv_temperature, _MIN_LOGIT, tl.PropagateNan.ALL), _MIN_LOGIT)
 
 
 @triton.jit
-def _softmax(logits, tokens, out, numbers, sharpness, WORDS: tl.constexpr, BLOCK: tl.constexpr):
+def _softmax(logits, tokens, out, numbers, inv_temperature, WORDS: tl.constexpr, BLOCK: tl.constexpr):
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     logits, out = logits + row * WORDS, out + row * WORDS
-    largest, total = tl.full((), _IMPOSSIBLE, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    largest, total = tl.full((), _MIN_LOGIT, tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, WORDS, BLOCK):
-        x = _scaled(logits, start + lanes, sharpness, WORDS)
+        x = _scaled(logits, start + lanes, inv_temperature, WORDS)
         new_largest = tl.maximum(largest, tl.max(x))
         total = total * tl.exp(largest - new_largest) + tl.exp(x - new_largest)
         largest = new_largest
     log_total, entropy = tl.log(tl.sum(total)), tl.zeros((BLOCK,), tl.float32)
     if tokens is not None:
         token = tl.load(tokens + row)
-        tl.store(numbers + row, log_total - (_scaled(logits, token, sharpness, WORDS) - largest))
+        tl.store(numbers + row, log_total - (_scaled(logits, token, inv_temperature, WORDS) - largest))
     for start in range(0, WORDS, BLOCK):
-        log_p = _scaled(logits, start + lanes, sharpness, WORDS) - largest - log_total
+        log_p = _scaled(logits, start + lanes, inv_temperature, WORDS) - largest - log_total
         p = tl.exp(log_p)
         if tokens is not None:
             p = tl.where(start + lanes == token, p - 1, p)
