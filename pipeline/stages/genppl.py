@@ -43,15 +43,12 @@ class GenPPL(Scoring):
 
     def question(self) -> Question:
         settings, samples = self.settings, open_text_set(self.out, self.settings.column)
-        identity, whole = fetch_scorer(settings.scorer)
+        identity, whole = _scorer_hashes(settings.scorer)
         length = settings.length or (samples.settings or {}).get("length") or genppl.CONTEXT
 
         def compute(launcher: Launcher) -> dict[str, Any]:
-            described = {
-                "location": str(self.out.resolve()),
-                "count": len(samples.texts),
-                "fingerprint": samples.identity,
-            }
+            location = str(self.out.resolve())
+            described = {"location": location, "count": len(samples.texts), "fingerprint": samples.identity}
             return launcher.run_independent(partial(_measure, samples, settings, length), 1)[0] | {
                 "scorer": {
                     "name": settings.scorer,
@@ -75,11 +72,17 @@ def _load_scorer(name: str) -> Any:
 
 
 @once_per_command
-def fetch_scorer(name: str) -> tuple[str, str]:
-    """Gives a hash of its weights, and one that covers its config and tokenizer too."""
-    tokenizer = load_tokenizer(name, reads_markers=True)
+def fetch_scorer(name: str) -> None:
+    """Download the scorer, and load it so that a broken one is reported before any long work."""
+    load_tokenizer(name, reads_markers=True)
     _load_scorer(name)
-    folder = cached_folder(name, "config.json")
+
+
+def _scorer_hashes(name: str) -> tuple[str, str]:
+    """Return a hash of the weights, and one that also covers the config and tokenizer. A cached model is not loaded."""
+    if not cached_folder(name, "config.json", "model.safetensors"):
+        fetch_scorer(name)
+    tokenizer, folder = load_tokenizer(name, reads_markers=True), cached_folder(name, "config.json")
     assert folder
     hashes = [file_sha256(file) for file in sorted(folder.glob("*.safetensors"))]
     weights = hashes[0] if len(hashes) == 1 else fingerprint(hashes)
