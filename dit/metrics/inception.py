@@ -1,6 +1,7 @@
 """The 2015 Inception network, which published FID scores use."""
 
 import io
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -13,12 +14,12 @@ URL = "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights
 SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
 
 
-def fetch_weights() -> Path:
-    """Download the weights once into the torch.hub cache, where torch-fidelity also keeps them."""
+def fetch_weights(hash_file: Callable[[Path], str] = sha256_of) -> Path:
+    """Download the weights once into the torch.hub cache, as torch-fidelity does. `hash_file` may cache its result."""
     from huggingface_hub import is_offline_mode
 
     file = Path(torch.hub.get_dir()) / "checkpoints" / URL.rpartition("/")[2]
-    if not file.exists() or sha256_of(file) != SHA256:
+    if not file.exists() or hash_file(file) != SHA256:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
             if is_offline_mode():

@@ -27,7 +27,7 @@ class Network:
     @classmethod
     def fetch(cls, settings: FidSettings) -> Self:
         if settings.features == "inception":
-            weights = settings.weights or inception.fetch_weights()
+            weights = settings.weights or inception.fetch_weights(file_sha256)
             if not weights.is_file():
                 raise UserError(f"{weights} is not a file. Give the Inception weights from {inception.URL}.")
             sha256 = file_sha256(weights)
