@@ -51,10 +51,8 @@ class Runner:
 
     def time_row(self, name: str, case: Case) -> Timed:
         (order := self.scratch / f"{name}.order").write_bytes(pickle.dumps((name, case)))
-        ended, result = (
-            self._run(name, self.deadline, "benchmarks.gpu_report.row", str(order)),
-            order.with_suffix(".row"),
-        )
+        ended = self._run(name, self.deadline, "benchmarks.gpu_report.row", str(order))
+        result = order.with_suffix(".row")
         return Timed(name, pickle.loads(result.read_bytes()) if result.exists() else None, ended)
 
     def test(self, keyword: str, workers: int) -> list[Tested]:
@@ -87,10 +85,8 @@ class Runner:
         tested: list[Tested] = []
         while left := names[len(tested) :]:
             label = f"tests-{uuid.uuid4().hex[:6]}"
-            report, flags = (
-                self.scratch / f"{label}.xml",
-                ("-vv", "-x", "--tb=short", f"--basetemp={self.scratch / label}"),
-            )
+            report = self.scratch / f"{label}.xml"
+            flags = ("-vv", "-x", "--tb=short", f"--basetemp={self.scratch / label}")
             ended = self._run(label, until, *_PYTEST, *flags, f"--junitxml={report}", *left)
             cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
             found = [_outcome(name, case) for name, case in zip(left, cases, strict=False)]

@@ -65,8 +65,8 @@ def _setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _autograd(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+def _input_grads(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     return *_backward(grad, *ctx.saved_tensors, ctx.gated), None, None, None
 
 
-_forward.register_autograd(_autograd, setup_context=_setup_context)
+_forward.register_autograd(_input_grads, setup_context=_setup_context)

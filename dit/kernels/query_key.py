@@ -55,9 +55,9 @@ def _backward(
     return qkv.new_empty(qkv.shape), qkv.new_empty(2, query_grad.shape[-1], dtype=torch.float32)
 
 
-def _autograd(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+def _input_grads(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     qkv_grad, gains_grad = _backward(*grads, *ctx.saved_tensors)
     return qkv_grad, None if ctx.saved_tensors[1] is None else gains_grad, None, None
 
 
-_forward.register_autograd(_autograd, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:3]))
+_forward.register_autograd(_input_grads, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:3]))

@@ -73,7 +73,7 @@ def _setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _autograd(ctx: Any, total_grad: Tensor | None, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+def _input_grads(ctx: Any, total_grad: Tensor | None, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     total, branch, _, gain, scale = ctx.saved_tensors
     total_grad = total.new_zeros(0 if branch is None else total.shape) if total_grad is None else total_grad
     h_grad, branch_grad, sums = _backward(total_grad, grad, *ctx.saved_tensors, ctx.eps, ctx.centred)
@@ -83,4 +83,4 @@ def _autograd(ctx: Any, total_grad: Tensor | None, grad: Tensor, *_: None) -> tu
     return h_grad, *of_branch, gain_grad, shift_grad, factor_grad * (1 if gain is None else gain), *[None] * 4
 
 
-_forward.register_autograd(_autograd, setup_context=_setup_context)
+_forward.register_autograd(_input_grads, setup_context=_setup_context)

@@ -19,16 +19,8 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif", ".jxl", ".tga", ".exr", ".psd", ".dng"),
 )
-_OTHER_SUFFIXES = (
-    ".xml",
-    ".json",
-    ".csv",
-    ".cls",
-    ".tar",
-    ".zip",
-    ".parquet",
-    ".arrow",
-)  # these files are too many or too large to try opening as images
+# Files with these suffixes are too many or too large to try opening as images.
+_OTHER_SUFFIXES = (".xml", ".json", ".csv", ".cls", ".tar", ".zip", ".parquet", ".arrow")
 DEEPEST = 100
 _HIDDEN = re.compile(r"/(\.|(thumbs\.db|desktop\.ini|__macosx|@eadir|lost\+found)(/|$))", re.IGNORECASE)
 
