@@ -1,6 +1,7 @@
-"""The 2015 Inception network, on which every published FID rests."""
+"""The 2015 Inception network, which published FID scores use."""
 
 import io
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -13,12 +14,12 @@ URL = "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights
 SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
 
 
-def fetch_weights() -> Path:
-    """Download them once into PyTorch's cache, where torch-fidelity keeps them too."""
+def fetch_weights(hash_file: Callable[[Path], str] = sha256_of) -> Path:
+    """Download the weights once into the torch.hub cache, as torch-fidelity does. `hash_file` may cache its result."""
     from huggingface_hub import is_offline_mode
 
     file = Path(torch.hub.get_dir()) / "checkpoints" / URL.rpartition("/")[2]
-    if not file.exists() or sha256_of(file) != SHA256:
+    if not file.exists() or hash_file(file) != SHA256:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
             if is_offline_mode():
@@ -33,7 +34,7 @@ def fetch_weights() -> Path:
 
 
 class Inception(nn.Module):
-    """uint8 (batch, H, W, 3) to the three outputs that ADM's evaluator reads."""
+    """Maps uint8 images (batch, H, W, 3) to the pooled features, spatial features and logits of ADM's evaluator."""
 
     def __init__(self, weights: Path) -> None:
         from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
@@ -48,11 +49,11 @@ class Inception(nn.Module):
         except RuntimeError as error:
             raise WeightsError(f"{weights} does not fit the 2015 Inception network. Use the file at {URL}.") from error
         self.network.to(memory_format=torch.channels_last)
-        # TensorFlow's `mixed_6/conv` is this layer, not one of Mixed_6e.
+        # TensorFlow's `mixed_6/conv` is this layer of Mixed_6d, not a layer of Mixed_6e.
         self.network.Mixed_6d.branch1x1.register_forward_hook(self._keep_spatial)
 
     def _keep_spatial(self, module: nn.Module, inputs: tuple, output: Tensor) -> None:
-        self._spatial = output[:, :7].permute(0, 2, 3, 1).flatten(1)  # channels last, to line up with ADM's mu_s
+        self._spatial = output[:, :7].permute(0, 2, 3, 1).flatten(1)  # channels last, to match ADM's mu_s
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         pooled, logits = self.network(pixels.permute(0, 3, 1, 2))

@@ -8,7 +8,7 @@ from torch import Tensor
 from dit.kernels.fp8 import empty_operand
 from dit.kernels.gpu.rows import ROWS_IN_A_SUM, below, load, row_options, store_operand, wanted
 
-# The tanh form of GELU is u sigmoid(a u + b u^3), which takes one exponential.
+# The tanh approximation of GELU equals u sigmoid(a u + b u^3), which needs only one exponential.
 _A, _B = tl.constexpr(math.sqrt(8 / math.pi)), tl.constexpr(0.044715 * math.sqrt(8 / math.pi))
 _COLUMNS = 1024
 
@@ -16,7 +16,7 @@ _COLUMNS = 1024
 def forward(u: Tensor, bias: Tensor, gated: bool, with_values: bool, with_codes: bool) -> tuple[Tensor, ...]:
     width = u.shape[-1] // (1 + gated)
     outputs = empty_operand(u, width, with_values, with_codes)
-    options = row_options(width if with_codes else min(width, _COLUMNS))  # a scale needs the whole row
+    options = row_options(width if with_codes else min(width, _COLUMNS))  # an fp8 scale needs the whole row
     grid = (u.shape[:-1].numel(), triton.cdiv(width, options["BLOCK"]))
     _forward[grid](u.contiguous(), bias, *map(wanted, outputs), width, gated, **options)
     return outputs
@@ -35,13 +35,13 @@ def backward(grad: Tensor, u: Tensor, bias: Tensor, gated: bool) -> tuple[Tensor
 @triton.jit
 def _forward(u, bias, values, codes, scales, WIDTH: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at, inside = row * WIDTH * (1 + GATED) + columns, columns < WIDTH
-    x = load(u + at, inside) + load(bias + columns, inside)
+    at, mask = row * WIDTH * (1 + GATED) + columns, columns < WIDTH
+    x = load(u + at, mask) + load(bias + columns, mask)
     if GATED:
-        y = x * tl.sigmoid(x) * (load(u + at + WIDTH, inside) + load(bias + columns + WIDTH, inside))
+        y = x * tl.sigmoid(x) * (load(u + at + WIDTH, mask) + load(bias + columns + WIDTH, mask))
     else:
         y = x * tl.sigmoid(x * (_A + _B * x * x))
-    store_operand(y, values, codes, scales, row, row * WIDTH + columns, inside)
+    store_operand(y, values, codes, scales, row, row * WIDTH + columns, mask)
 
 
 @triton.jit
@@ -56,18 +56,18 @@ def _backward(
     first_sum, second_sum = tl.zeros_like(first_bias), tl.zeros_like(first_bias)
     for offset in range(ROWS):
         row = part * ROWS + offset
-        at, inside = row * WIDTH * (1 + GATED) + columns, below(columns, WIDTH, row < rows)
-        dy, x = load(grad + row * WIDTH + columns, inside), load(u + at, inside) + first_bias
+        at, mask = row * WIDTH * (1 + GATED) + columns, below(columns, WIDTH, row < rows)
+        dy, x = load(grad + row * WIDTH + columns, mask), load(u + at, mask) + first_bias
         if GATED:
             s = tl.sigmoid(x)
             second_sum += dy * x * s
-            tl.store(u_grad + at + WIDTH, dy * x * s, inside)
-            dx = dy * (load(u + at + WIDTH, inside) + second_bias) * s * (1 + x * (1 - s))
+            tl.store(u_grad + at + WIDTH, dy * x * s, mask)
+            dx = dy * (load(u + at + WIDTH, mask) + second_bias) * s * (1 + x * (1 - s))
         else:
             s = tl.sigmoid(x * (_A + _B * x * x))
             dx = dy * s * (1 + x * (1 - s) * (_A + 3 * _B * x * x))
         first_sum += dx
-        tl.store(u_grad + at, dx, inside)
+        tl.store(u_grad + at, dx, mask)
     sums += part * WIDTH * (1 + GATED) + columns
     tl.store(sums, first_sum, columns < WIDTH)
     if GATED:
