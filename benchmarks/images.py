@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from pipeline.training.batches import Order, latent_batches
+
 from benchmarks import image_baselines as baselines
 from benchmarks import inputs
 from benchmarks.case import Case
@@ -17,7 +19,6 @@ from pipeline.planning import costs
 from pipeline.settings.sampling import SampleSettings
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.reader import ShardReader
-from pipeline.training.batches import Order, latent_batches
 
 SHARDS = WARM_SHARDS + REPEATS
 _SHARDS_IN_A_COUNT = 4

@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from benchmarks.case import Case
-from dit.models.families import build
+from dit.models.building import build
 from dit.weights.native import DEFAULT_TOKENIZER, DEFAULT_VAE, LATENT_SCALE, METADATA_KEY, Description
 from pipeline.folders.output import Output
 from pipeline.planning.costs import Config

@@ -11,17 +11,22 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from importlib import import_module
-from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from dit import settings as typed
 from dit.errors import ComponentError
 
-_BUILT_IN = [f"dit.objectives.{name}" for name in ("ddpm.samplers", "flow.samplers", "langflow.sampler", "plaid.sampler")]
+_BUILT_IN = (
+    "dit.models.dit",
+    "dit.objectives.ddpm.samplers",
+    "dit.objectives.flow.samplers",
+    "dit.objectives.langflow.sampler",
+    "dit.objectives.plaid.sampler",
+)
 _by_module: dict[str, list[type["Component"]]] = defaultdict(list)
 _by_hash: dict[str, "Extension"] = {}
 _importing = threading.RLock()
@@ -54,10 +59,10 @@ class Extension:
     def read(cls, path: str | Path) -> Self:
         path = Path(path).expanduser().absolute()
         try:
-            return cls(path, decode_source(path.read_bytes()))
+            return cls(path, path.read_text("utf-8-sig"))
         except OSError as error:
             raise ComponentError(f"Could not read the extension {path}: {error.strerror}.") from None
-        except (SyntaxError, UnicodeError):
+        except UnicodeError:
             raise ComponentError(f"{path} is not Python text in UTF-8. Save it as that.") from None
 
     def components(self) -> list[type[Component]]:
@@ -100,8 +105,8 @@ class Extension:
 class Choice(BaseModel, frozen=True):
     """What weights and results record of an extension's component. It names the code, and holds none."""
 
-    file: str
-    sha256: str
+    file: str = Field(pattern=r"^[^/]+$")
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
     settings: dict[str, Any] = {}
 
     @property

@@ -140,7 +140,7 @@ def test_random_draws_equal_the_cpus():
 @torch.no_grad()
 def test_the_sampling_network_equals_float32():
     x, weight, bias = torch.randn(4, 64, 128), torch.randn(512, 128) / 11, torch.randn(512)
-    fused = activation.gelu_in_product(*(tensor.to(CUDA, torch.bfloat16) for tensor in (x, weight, bias)))
+    fused = activation.linear_gelu_fused(*(tensor.to(CUDA, torch.bfloat16) for tensor in (x, weight, bias)))
     assert relative_error(fused, activation.plain(x @ weight.T + bias, gated=False)) < 0.01
     model, inputs = random_model(**WIDE), (torch.randn(4, 4, 16, 16), torch.arange(4) * 333, torch.arange(4))
     expected = model(*inputs)

@@ -16,7 +16,7 @@ def activated(x: Operand, weight: Tensor, bias: Tensor, gated: bool, execution: 
     if not execution.kernels:
         return plain(linear(x, weight, bias, execution.fp8), gated)
     if weight.is_cuda and weight.dtype == torch.bfloat16 and not (with_gradients or gated or execution.fp8):
-        return gelu_in_product(x, weight, bias)
+        return linear_gelu_fused(x, weight, bias)
     hidden = _forward(
         linear(x, weight, None, execution.fp8), bias, gated, with_gradients or not execution.fp8, execution.fp8
     )
@@ -35,11 +35,11 @@ def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 # This is a custom op because torch.compile would otherwise split the matmul from the activation again.
-gelu_in_product = torch.library.custom_op("dit::linear_gelu", _linear_gelu, mutates_args=())
-gelu_in_product.register_fake(_linear_gelu)
+linear_gelu_fused = torch.library.custom_op("dit::linear_gelu", _linear_gelu, mutates_args=())
+linear_gelu_fused.register_fake(_linear_gelu)
 
 
-@gelu_in_product.register_kernel("cuda")
+@linear_gelu_fused.register_kernel("cuda")
 def _cublas_epilogue(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     # PyTorch has no public API for the GELU epilogue, so it is treated as a kernel and self-checked before use. On CUDA
     # this call computes the tanh approximation of GELU. On the CPU it would compute the erf form.

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dit.components import find
 from dit.kernels.residual_norm import modulate
 from dit.models.base import Transformer
 from dit.models.blocks import Block, BlockSpec
-from dit.components import find
 from dit.models.config import LATENT_CHANNELS, DiTConfig, Routing
 from dit.models.embeddings import Float32Linear, TimeEmbedding, from_patches, position_table, rotation_2d, to_patches
 from dit.models.layers import LayerNorm, Modulation, PlainNorm, RMSNorm

@@ -87,7 +87,9 @@ class LangDiT(Transformer):
     def __init__(self, config: LangDiTConfig, settings: Any = None) -> None:
         super().__init__(config, settings)
         norm = RMSNorm if config.rms_norm else partial(nn.LayerNorm, eps=1e-5, bias=False)
-        spec = BlockSpec(config.width, config.heads, config.dropout, norm, config.condition_width, False, config.qk_norm)
+        spec = BlockSpec(
+            config.width, config.heads, config.dropout, norm, config.condition_width, False, config.qk_norm
+        )
         self.embedding = nn.Parameter(torch.empty(config.vocabulary, config.code_width))
         self.input = self.Input(config)
         self.time_embedding = TimeEmbedding(config.condition_width)

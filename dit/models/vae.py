@@ -29,6 +29,10 @@ def vae_folder(name: str) -> Path:
     return pretrained_folder(name, DIFFUSERS_WEIGHTS)
 
 
+def vae_gflops(half: Literal["encoder", "decoder"], size: int) -> float:
+    return {"encoder": 136, "decoder": 311}[half] * (size / 256) ** 2
+
+
 def images_at_once(size: int, device_type: str) -> int:
     """A CPU is fastest when a layer's activations stay near its cache."""
     pixels = 256**2 * (64 if device_type == "cuda" else 1)
@@ -36,7 +40,7 @@ def images_at_once(size: int, device_type: str) -> int:
 
 
 class VAE:
-    """With `mixed`, it computes in fp16 on a GPU, and partly in bf16 on a CPU.
+    """Below fp32, it computes in fp16 on a GPU, and partly in bf16 on a CPU.
 
     An image that overflows fp16 is computed again in fp32. A check sets `keeps_nan`, as that would hide a fault.
     """
@@ -46,9 +50,8 @@ class VAE:
         name: str,
         scale: float,
         device: torch.device,
-        *,
-        mixed: bool,
         execution: Execution = Execution(),
+        *,
         batch: int | None = None,
         keeps_nan: bool = False,
     ) -> None:
@@ -59,6 +62,7 @@ class VAE:
         if (network.config.latent_channels, reduction) != (LATENT_CHANNELS, PIXELS_PER_LATENT):
             raise WeightsError(f"{name} is not a Stable Diffusion VAE: those give 4 channels at 1/8 of the size.")
         self.name, self.scale, self.device, self.batch, self.keeps_nan = name, scale, device, batch, keeps_nan
+        mixed = execution.precision != "fp32"
         self.dtype = torch.float16 if mixed and device.type == "cuda" else torch.float32
         self.encoder = nn.Sequential(network.encoder, network.quant_conv)
         self.decoder = nn.Sequential(network.post_quant_conv, network.decoder)
@@ -121,4 +125,4 @@ class VAE:
 
     @cached_property
     def _in_float32(self) -> "VAE":
-        return VAE(self.name, self.scale, self.device, mixed=False, batch=1)
+        return VAE(self.name, self.scale, self.device, batch=1)

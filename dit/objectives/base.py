@@ -107,7 +107,9 @@ def find_sampler(config: ModelConfig, name: str | None = None, extensions: Itera
         if name in (None, each.name, *each.aliases):
             return each
     if not suitable:
-        raise ComponentError(f'`{config.objective_name}` has no sampler. Add one with `for_objective = "{lineage[0]}"`.')
+        raise ComponentError(
+            f'`{config.objective_name}` has no sampler. Add one with `for_objective = "{lineage[0]}"`.'
+        )
     raise ComponentError(
         f"There is no {name} sampler for this model, whose objective is {config.objective_name}. "
         f"Set `sampler` to {' or '.join(suitable)}."

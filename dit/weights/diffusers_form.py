@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dit.errors import WeightsError
+from dit.models.building import build
 from dit.models.config import BLOCK_SWITCHES, LATENT_CHANNELS, DiTConfig
-from dit.models.families import build
 from dit.models.langdit_config import LangDiTConfig
 from dit.weights.native import DIFFUSERS_WEIGHTS, LATENT_SCALE, Description, Latents
 from dit.weights.renaming import rename

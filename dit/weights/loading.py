@@ -34,7 +34,14 @@ class Loaded(NamedTuple):
     sha256: str
 
 
-def load_weights(path: Path, *, step: int | None = None, ema: bool = True, heads: int | None = None, extensions: Collection[Extension] = ()) -> Loaded:
+def load_weights(
+    path: Path,
+    *,
+    step: int | None = None,
+    ema: bool = True,
+    heads: int | None = None,
+    extensions: Collection[Extension] = (),
+) -> Loaded:
     file, recorded = weights_file(path, step, ema)
     sha256 = sha256_of(file)
     if recorded not in (None, sha256):

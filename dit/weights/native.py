@@ -6,7 +6,6 @@ Each file carries its `Description`, so it still loads when it is copied away fr
 import json
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from pathlib import PurePath
 from typing import BinaryIO, Literal, Protocol, Self
 
 from pydantic import BaseModel
@@ -92,13 +91,13 @@ def describe(file: PathLike, metadata: dict[str, str]) -> Description:
     return Description(**stored)
 
 
-def read_metadata(file: PathLike, stream: BinaryIO) -> dict[str, str]:
-    """Parse the header of a safetensors file, as the library reads only local files."""
+def read_metadata(stream: BinaryIO) -> dict[str, str]:
+    """Parse the header of a safetensors file, as the library reads only local files. A bad one gives nothing."""
     try:
         length = int.from_bytes(stream.read(8), "little")
         return json.loads(stream.read(min(length, _LONGEST_HEADER)))["__metadata__"]
-    except (ValueError, KeyError):
-        raise damaged(file) from None
+    except (ValueError, LookupError, TypeError):
+        return {}
 
 
 def damaged(file: PathLike) -> WeightsError:
@@ -125,7 +124,7 @@ def check_extensions(file: PathLike, config: ModelConfig, given: Collection[Exte
 
 
 def recorded_copy[Place: PathLike](run: Place, choice: Choice) -> Place:
-    return run / "extensions" / f"{choice.sha256[:8]}-{PurePath(choice.file).name}"
+    return run / "extensions" / f"{choice.sha256[:8]}-{choice.file}"
 
 
 def checkpoint_folder[Place: PathLike](run: Place, step: int) -> Place:

@@ -8,13 +8,28 @@ and return tensors. Those that are alike share their compiled code.
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
 
-_ALIGNMENT = 64  # values; matrix products are slower on weights that start at odd addresses
+from infra.errors import UserError
+
+_ALIGNMENT = 64  # values; matmuls are slower on weights that start at odd addresses
+
+
+class Execution(Protocol):
+    """What the engine reads of the record that says how a step is computed."""
+
+    zero: int
+    dtype: torch.dtype
+    micro_batch: int
+    accumulation: int
+    compile: bool
+    cuda_graphs: bool
+    activation_checkpointing: bool
 
 
 class Layout:
@@ -43,23 +58,23 @@ class Layout:
 class FlatBlock(nn.Module):
     """Owns one block's weights. It is entered through `__call__`, which is where ZeRO-3 gathers them."""
 
-    def __init__(
-        self, skeleton: nn.Module, layout: Layout, flat: Tensor, compile: bool, gathered_per_pass: bool
-    ) -> None:
+    def __init__(self, skeleton: nn.Module, layout: Layout, flat: Tensor, execution: Execution) -> None:
         super().__init__()
 
         def run(flat: Tensor, *inputs: Tensor) -> Tensor:
             return functional_call(skeleton, layout.split(flat), inputs, tie_weights=False)
 
         self.flat, self.layout = nn.Parameter(flat), layout
-        self.run_without_graph = torch.compile(run, fullgraph=True, dynamic=False) if compile else run
+        self.run_without_graph = torch.compile(run, fullgraph=True, dynamic=False) if execution.compile else run
         self.run: Callable[..., Any] = self.run_without_graph
         """A CUDA graph replaces only `run`."""
-        self.gathered_per_pass = gathered_per_pass
+        self.gathered_per_pass, self.checkpointed = execution.zero == 3, execution.activation_checkpointing
 
     def forward(self, *inputs: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return self.run_without_graph(self.flat.view(-1), *inputs)
+        if self.checkpointed:  # The weights are looked up anew, as ZeRO-3 gathers them again for the backward pass.
+            return checkpoint(lambda *x: self.run(self.flat.view(-1), *x), *inputs, use_reentrant=False)
         with self._save_weights_by_position() if self.gathered_per_pass else nullcontext():
             # As a view it looks to the compiler like the plain tensor that graph capture passes: one compilation.
             return self.run(self.flat.view(-1), *inputs)
@@ -84,34 +99,30 @@ class FlatBlock(nn.Module):
 
 
 class FlatModel(nn.Module):
-    """Holds a copy of the weights of `model`. Those named `apart` stay float32 tensors that ZeRO never sees."""
+    """Holds a copy of the weights of `model`. Those named `replicated` stay float32 tensors that ZeRO never sees."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        apart: Collection[str],
-        device: torch.device,
-        ranks: int,
-        *,
-        compile: bool,
-        gathered_per_pass: bool,
+        self, model: nn.Module, replicated: Collection[str], device: torch.device, ranks: int, execution: Execution
     ) -> None:
         super().__init__()
-        weights = dict(model.named_parameters())
-        for name, weight in model.named_parameters(remove_duplicate=False):
-            if name not in weights or not weight.requires_grad:
-                raise ValueError(f"{name} is frozen or tied to another parameter, which the engine cannot train right.")
-        self.apart = {name: weights.pop(name).detach().to(device, copy=True).requires_grad_() for name in apart}
+        weights = _trainable(model)
         skeleton: Any = _without_weights(model).train()
+        self.frozen = {name: x.detach() for name, x in model.named_parameters() if name not in weights}
+        self.saved_buffers = {
+            name: (skeleton.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+            for name in model.state_dict().keys() - weights.keys() - self.frozen.keys()
+        }
+        """By name, the module and the attribute of each persistent buffer."""
+        self.replicated = {x: weights.pop(x).detach().to(device, copy=True).requires_grad_() for x in replicated}
         own_blocks = skeleton.blocks
         self.rest_layout = Layout({name: w for name, w in weights.items() if not name.startswith("blocks.")}, ranks)
         self.flat = nn.Parameter(self.rest_layout.join(weights))
         self.blocks: Any = nn.ModuleList()
         for i, block in enumerate(own_blocks):
-            layout = Layout(dict(block.named_parameters()), ranks)
-            self.blocks.append(
-                FlatBlock(block, layout, layout.join(weights, f"blocks.{i}."), compile, gathered_per_pass)
-            )
+            layout = Layout(_trainable(block), ranks)
+            self.blocks.append(FlatBlock(block, layout, layout.join(weights, f"blocks.{i}."), execution))
+        for weight in map(skeleton.get_parameter, self.frozen):
+            weight.data = weight.to(device, execution.dtype)
         for module in skeleton.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
@@ -119,10 +130,13 @@ class FlatModel(nn.Module):
         # In a tuple these stay unregistered, so DeepSpeed neither counts their weights nor casts their buffers.
         self.unregistered = (_Applier(skeleton), own_blocks)
 
+    def buffers_by_name(self) -> dict[str, Tensor]:
+        return {name: getattr(*place) for name, place in self.saved_buffers.items()}
+
     def forward(self, function: Callable[[Any], Any]) -> Any:
         """Call `function` on the model. Its weights exist only meanwhile, so a loss that reads them must be inside."""
         applier = self.unregistered[0]
-        weights = self.rest_layout.split(self.flat) | self.apart
+        weights = self.rest_layout.split(self.flat) | self.replicated
         return functional_call(
             applier, {f"model.{name}": w for name, w in weights.items()}, function, tie_weights=False
         )
@@ -133,7 +147,7 @@ class FlatModel(nn.Module):
         return super().train(mode)
 
     def flats(self) -> Iterator[tuple[nn.Parameter, Layout, str]]:
-        """Each flat parameter, with its layout and the prefix that gives its tensors their names in the model."""
+        """Yield each flat parameter, with its layout and the prefix that gives its tensors their names in the model."""
         yield self.flat, self.rest_layout, ""
         for i, block in enumerate(self.blocks):
             yield block.flat, block.layout, f"blocks.{i}."
@@ -148,6 +162,15 @@ class _Applier(nn.Module):
         return function(self.model)
 
 
+def _trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    weights = dict(module.named_parameters())
+    if tied := [name for name, _ in module.named_parameters(remove_duplicate=False) if name not in weights]:
+        raise UserError(f"{tied[0]} is tied to another parameter, which the engine cannot train. Keep it in one place.")
+    if not any(weight.requires_grad for weight in weights.values()):
+        raise UserError(f"{type(module).__name__} has no parameter to train. Every block needs at least one.")
+    return {name: weight for name, weight in weights.items() if weight.requires_grad}
+
+
 def _without_weights(model: nn.Module) -> nn.Module:
-    stand_ins = {id(weight): nn.Parameter(weight.detach().to("meta")) for weight in model.parameters()}
+    stand_ins = {id(weight): nn.Parameter(weight.detach().to("meta")) for weight in _trainable(model).values()}
     return copy.deepcopy(model, memo=stand_ins)

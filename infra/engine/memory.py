@@ -9,7 +9,7 @@ _USABLE_SHARE = 0.85  # the rest is for the CUDA context, NCCL and fragmentation
 
 
 def state_bytes(parameters: int, ranks: int, zero: int, dtype: torch.dtype) -> float:
-    """An upper estimate of what training holds on one rank, apart from activations."""
+    """Estimate from above what training holds on one rank, other than activations."""
     sharded = 6 * 4 / ranks  # float32: weights, two moments, EMA, the gradient and ZeRO's copy of it
     working = 2 * dtype.itemsize / (ranks if zero == 3 else 1)  # weights, and the gradients that graphs keep
     return parameters * (sharded + working + (4 if zero == 1 else 0))
@@ -23,6 +23,6 @@ def activation_budget(hardware: Hardware, state: float) -> float:
 
 
 def fitting_micro_batch(rank_batch: int, example_bytes: int, budget: float) -> int:
-    """The largest divisor of `rank_batch` whose activations fit, or 1."""
+    """Return the largest divisor of `rank_batch` whose activations fit, or 1."""
     divisors = (size for size in range(1, rank_batch + 1) if rank_batch % size == 0)
     return max((size for size in divisors if size * example_bytes <= budget), default=1)

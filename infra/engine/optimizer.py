@@ -14,7 +14,7 @@ _CPU_PIECE = 2**18
 
 @dataclass(frozen=True)
 class ParameterGroup:
-    rate_factor: float = 1.0
+    lr_factor: float = 1.0
     weight_decay: float = 0.0
     minimum: float | None = None
 
@@ -30,7 +30,7 @@ class AdamW:
     """After update n the decay is at most (1 + n) / (10 + n)."""
     ema_corrected: bool = True
     """Without the ramp, correct the EMA's bias as Adam does its moments', so that the initial weights have no part."""
-    apart: Mapping[str, ParameterGroup] = field(default_factory=dict)
+    groups: Mapping[str, ParameterGroup] = field(default_factory=dict)
     """By name, the few parameters that stay float32 and whole on every rank, each with its own settings."""
 
 
@@ -43,7 +43,7 @@ class ShardOptimizer(torch.optim.Optimizer):
     def __init__(
         self,
         parameters: list[Tensor],
-        apart: Mapping[str, Tensor],
+        replicated: Mapping[str, Tensor],
         adamw: AdamW,
         device: torch.device,
         compile: bool,
@@ -53,7 +53,9 @@ class ShardOptimizer(torch.optim.Optimizer):
         # One group: ZeRO calls `step` once for each, and the norm and the skip need the whole gradient at once.
         super().__init__(parameters, {"lr": 0.0})
         self.adamw, self._compiled, self._summed = adamw, compile, summed
-        self.apart = {name: {"raw": w} | {key: torch.zeros_like(w) for key in STATE_KEYS} for name, w in apart.items()}
+        self.replicated = {
+            name: {"raw": w} | {key: torch.zeros_like(w) for key in STATE_KEYS} for name, w in replicated.items()
+        }
         self.updates = torch.zeros((), dtype=torch.float64, device=device)
         self.gradient_norm = torch.zeros((), device=device)
         kernel = torch.compile(fullgraph=True, dynamic=False) if compile else lambda function: function
@@ -78,16 +80,16 @@ class ShardOptimizer(torch.optim.Optimizer):
         tensors = (shard.detach(), shard.grad, *(state[key] for key in STATE_KEYS))
         for pieces in zip(*map(self._pieces, tensors), strict=True):
             self._update(*pieces, rates)
-        for (name, parts), gradient in zip(self.apart.items(), gradients, strict=True):
-            own, weights = self.adamw.apart[name], parts["raw"]
-            rates = self._rates(group["lr"] * own.rate_factor, own.weight_decay, finite)
+        for (name, parts), gradient in zip(self.replicated.items(), gradients, strict=True):
+            own, weights = self.adamw.groups[name], parts["raw"]
+            rates = self._rates(group["lr"] * own.lr_factor, own.weight_decay, finite)
             moments_and_ema = (parts["exp_avg"], parts["exp_avg_sq"], parts["ema"])
             _update(weights, gradient.view_as(weights), *moments_and_ema, rates, own.minimum)
 
     def _reduce(self, squares: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """One collective gives the whole gradient's sum of squares, and the mean gradients of the parameters apart."""
+        """One collective gives the whole gradient's sum of squares, and the mean gradients of the replicated parameters."""
         ranks = dist.get_world_size()
-        own = [parts["raw"] for parts in self.apart.values()]
+        own = [parts["raw"] for parts in self.replicated.values()]
         gradients = [torch.zeros_like(weights) if weights.grad is None else weights.grad / ranks for weights in own]
         message = torch.cat([squares.view(1), *(gradient.flatten() for gradient in gradients)])
         if ranks > 1:
@@ -99,7 +101,7 @@ class ShardOptimizer(torch.optim.Optimizer):
         return (flat,) if self._compiled or flat.is_cuda else flat.split(_CPU_PIECE)
 
     def _rates(self, learning_rate: float, weight_decay: float, finite: Tensor, summed: int = 1) -> Tensor:
-        """The update's scalars, worked out in float64. A skipped step moves everything at a rate of zero."""
+        """Compute the update's scalars in float64. A skipped step moves everything at a rate of zero."""
         adamw, (beta1, beta2) = self.adamw, self.adamw.betas
         go, n = finite.double(), self.updates.clamp(min=1)
         clip = go if adamw.clip_norm is None else (adamw.clip_norm / (self.gradient_norm.double() + 1e-6)).clamp(max=1)

@@ -6,15 +6,13 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from infra.engine.flat import FlatModel
+from infra.engine.flat import Execution, FlatModel
 from infra.engine.graphs import BlockGraphs
 from infra.engine.optimizer import STATE_KEYS, AdamW, ShardOptimizer
 from infra.launch.rank import Rank
@@ -22,30 +20,16 @@ from infra.launch.rank import Rank
 PARTS = ("raw", *STATE_KEYS)
 
 
-@dataclass(frozen=True)
-class Execution:
-    """How a step is computed. None of it changes the result by more than rounding."""
-
-    zero: int
-    dtype: torch.dtype
-    micro_batch: int
-    accumulation: int
-    compile: bool = False
-    cuda_graphs: bool = False
-
-
 class State(NamedTuple):
     """All that training remembers, in host memory, and tied to neither rank count nor ZeRO stage."""
 
     parts: Mapping[str, Mapping[str, Tensor]]
-    """For each of PARTS, float32 tensors by parameter name. Moments that are left out are zero."""
+    """For each of PARTS, tensors by name. Buffers are among the weights, and moments that are left out are zero."""
     updates: int
-    extra: Mapping[str, Sequence[float]] = MappingProxyType({})
-    """What the objective remembers. The engine only passes it by."""
 
 
 class Engine[Batch]:
-    """Trains `model` on every rank of a gang. All methods are collectives.
+    """Trains `model` on every rank of a process group. All methods are collectives.
 
     `loss(model, micro_batch)` returns named scalars, among them "loss". `example` is any micro-batch of the right
     shape with a finite loss. To resume, give `state`, and a model that holds its raw weights.
@@ -63,18 +47,13 @@ class Engine[Batch]:
     ) -> None:
         self._loss, self._rank, self._compiled = loss, rank, execution.compile
         self._deepspeed = _import_deepspeed(rank)
-        self._model = FlatModel(
-            model,
-            adamw.apart,
-            rank.device,
-            rank.count,
-            compile=execution.compile,
-            gathered_per_pass=execution.zero == 3,
-        )
+        self._model = FlatModel(model, adamw.groups, rank.device, rank.count, execution)
         flats = list(self._model.parameters())
         sizes = [flat.numel() for flat in flats]
         summed = 1 if execution.zero == 3 else rank.count
-        self._optimizer = ShardOptimizer([*flats], self._model.apart, adamw, rank.device, execution.compile, summed)
+        self._optimizer = ShardOptimizer(
+            [*flats], self._model.replicated, adamw, rank.device, execution.compile, summed
+        )
         config = _config(execution, rank.count, block=max(sizes[1:]), largest_flat=max(sizes))
         # DeepSpeed makes a process group of its own, with the default timeout: under NCCL, ten minutes.
         dist.barrier()
@@ -87,10 +66,17 @@ class Engine[Batch]:
         self._is_graphed = self._captures_next = execution.cuda_graphs
         self.step([example] * execution.accumulation, learning_rate=0.0)
         weights = dict(model.named_parameters())
+        for name, buffer in self._model.buffers_by_name().items():  # That step may have changed them.
+            buffer.copy_(model.get_buffer(name))
         self._restore(state or State({"raw": weights, "ema": weights}, updates=0))
 
+    @property
+    def module(self) -> Any:
+        """The engine's copy of the model. Its buffers are live, but it has weights only while the loss runs."""
+        return self._model.unregistered[0].model
+
     def step(self, micro_batches: Sequence[Batch], learning_rate: float) -> dict[str, Tensor]:
-        """One update. Gives this rank's mean loss terms, `grad_norm` and `applied`, all still on the device."""
+        """Make one update. Return this rank's mean loss terms, `grad_norm` and `applied`, all still on the device."""
         captures, self._captures_next = self._captures_next, False
         with self._graphs.captured_afterwards() if captures else nullcontext():
             return self._update(micro_batches, learning_rate)
@@ -109,7 +95,7 @@ class Engine[Batch]:
             self._engine.step()
         for gradient_sum in self._sums:
             gradient_sum.clear()
-        for weights in self._model.apart.values():
+        for weights in self._model.replicated.values():
             weights.grad = None
         # Only Adam's count knows of every skip: ZeRO-3 skips a non-finite step without calling the optimizer.
         applied = self._optimizer.updates > updates_before
@@ -117,7 +103,7 @@ class Engine[Batch]:
 
     @torch.no_grad()
     def evaluate(self, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
-        """This rank's mean loss terms in eval mode, under the weights as they are."""
+        """Return this rank's mean loss terms in eval mode, under the weights as they are."""
         self._engine.eval()
         terms = [self._terms(batch) for batch in micro_batches]
         self._engine.train()
@@ -128,7 +114,7 @@ class Engine[Batch]:
         return self._engine(lambda model: self._loss(model, batch))
 
     def gather(self, wanted: Sequence[str] = PARTS) -> State:
-        """A copy of the state, which only the leader receives. One flat parameter at a time is whole on a device."""
+        """Copy the state, which only the leader receives. One flat parameter at a time is whole on a device."""
         utils = self._deepspeed.utils
         parts: dict[str, dict[str, Tensor]] = {part: {} for part in wanted}
         for flat, layout, prefix in self._model.flats():
@@ -140,9 +126,12 @@ class Engine[Batch]:
                 )
                 if self._rank.is_leader:
                     tensors.update({prefix + name: view for name, view in layout.split(whole.detach().cpu()).items()})
-        for name, own in self._optimizer.apart.items() if self._rank.is_leader else ():
+        for name, own in self._optimizer.replicated.items() if self._rank.is_leader else ():
             for part, tensors in parts.items():
                 tensors[name] = own[part].detach().to("cpu", copy=True)
+        untrained = self._model.frozen | self._model.buffers_by_name() if self._rank.is_leader else {}
+        for part in parts.keys() & {"raw", "ema"}:
+            parts[part] |= {name: x.detach().to("cpu", copy=True).contiguous() for name, x in untrained.items()}
         return State(parts, int(self._optimizer.updates))
 
     def close(self) -> None:
@@ -164,7 +153,7 @@ class Engine[Batch]:
                     utils.safe_set_full_fp32_param(flat, whole)
                 else:
                     utils.safe_set_full_optimizer_state(flat, whole, part)
-        for name, own in self._optimizer.apart.items():
+        for name, own in self._optimizer.replicated.items():
             for part, tensors in state.parts.items():
                 own[part].detach().copy_(tensors[name].detach())
         self._optimizer.updates.fill_(state.updates)

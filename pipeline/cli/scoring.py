@@ -11,6 +11,7 @@ from pipeline.cli.base import Launched
 from pipeline.cli.flags import POSITIONAL
 from pipeline.cli.scores import show_scores
 from pipeline.settings.base import AnyPath
+from pipeline.settings.extensions import ExtensionFile
 from pipeline.settings.images import FidSettings
 from pipeline.settings.recipe import resolve
 from pipeline.settings.site import Site
@@ -77,12 +78,15 @@ class Nll(NllSettings, Scored):
     """A run or checkpoint, or LangFlow's weights as a file, a folder or a Hub name."""
     data: Annotated[AnyPath, POSITIONAL]
     """Token shards."""
+    extensions: tuple[ExtensionFile, ...] = ()
+    """The Python files that the model was trained with."""
 
     def run(self, site: Site) -> None:
         def job() -> Job:
             from pipeline.folders.weights import fetched
             from pipeline.stages.nll import Likelihood
 
-            return Likelihood(out=fetched(self.model), data=self.data, settings=NllSettings(**self.given(NllSettings)))
+            settings = NllSettings(**self.given(NllSettings))
+            return Likelihood(out=fetched(self.model), data=self.data, settings=settings, extensions=self.extensions)
 
         self.score(site, job)

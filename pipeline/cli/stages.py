@@ -11,15 +11,14 @@ from pipeline.cli.base import Launched
 from pipeline.cli.flags import POSITIONAL
 from pipeline.folders.manifests import MANIFEST
 from pipeline.folders.output import RUN, SAMPLES, run_name
-from pipeline.planning.trials import Trial, Variant, to_train
-from pipeline.settings.base import AnyPath, merge
+from pipeline.settings.base import AnyPath
+from pipeline.settings.extensions import Extensible
 from pipeline.settings.images import EncodeSettings, FidSettings, ImageSize
 from pipeline.settings.recipe import Recipe, resolve
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.site import EMBEDDED_SIZE, EMBEDDED_SOURCE, Site, site_file
 from pipeline.settings.text import (
     EMBEDDED_PROSE,
-    TEXT_DEFAULTS,
     GenPPLSettings,
     LangDiTSettings,
     TokenizeSettings,
@@ -82,7 +81,7 @@ class Tokenize(TokenizeSettings, Launched):
             say(f"No source was given, so that is the embedded prose. Give one, or set `openwebtext:` in {site_file()}")
 
 
-class Train(TrainSettings, Launched):
+class Train(TrainSettings, Extensible, Launched):
     """Train a model on latent or token shards, or resume its run.
 
     Example: dit train dit-xl2-256 --data data/imagenet-256 --out runs/xl2
@@ -108,16 +107,19 @@ class Train(TrainSettings, Launched):
         flags = {"train": self.given(TrainSettings)} | self.given(Recipe)
         for section, shared in (("encode", "size"), ("tokenize", "tokenizer")):
             flags[section] = {shared: getattr(self, shared)} if getattr(self, shared) else {}
-        recipe = resolve(site, self.recipe, flags)
-        if not recipe.train.score_every and (idle := {"sample", "fid", "genppl"} & self.model_fields_set):
-            raise UserError(f"The --{min(idle)} flags need --score-every, so they would do nothing. Leave them out.")
-        data = self.data or recipe.site_shards(site, recipe.source)
-        out = self.out or site.runs / Path(self.recipe).stem / RUN
-        name = run_name(out)
 
         def job() -> Job:
+            from pipeline.planning.trials import Trial, Variant, to_train
             from pipeline.stages.chains import Chains, check_references
+            from pipeline.tasks import task_of
 
+            recipe = resolve(site, self.recipe, flags)
+            if not recipe.train.score_every and (idle := {"sample", "fid", "genppl"} & self.model_fields_set):
+                raise UserError(
+                    f"The --{min(idle)} flags need --score-every, so they would do nothing. Leave them out."
+                )
+            data = self.data or task_of(recipe).default_shards(recipe, site, recipe.source)
+            name = run_name(out := self.out or site.runs / Path(self.recipe).stem / RUN)
             trial = Trial(name, recipe, data, out, [])
             if recipe.train.score_every:
                 trial = to_train(name, recipe, [Variant("", recipe)], data, out, out / SAMPLES)
@@ -130,7 +132,7 @@ class Train(TrainSettings, Launched):
         self.launch_one(site, job)
 
 
-class Sample(SampleSettings, Launched):
+class Sample(SampleSettings, Extensible, Launched):
     """Export sample shards, of images or text, and a preview.
 
     Example: dit sample runs/xl2 samples/xl2 --protocol dit-guided
@@ -150,9 +152,11 @@ class Sample(SampleSettings, Launched):
 
             model = fetched(self.model)
             pinned = pin_step(model, self.out, settings)
-            sample = Sample(out=self.out, model=model, settings=pinned)
-            if not sample.makes_text:
-                return sample
-            return replace(sample, settings=SampleSettings(**merge(TEXT_DEFAULTS["sample"], pinned.given())))
+            sample = Sample(out=self.out, model=model, settings=pinned, extensions=Extensible(**self.given(Extensible)))
+            if idle := self.components.keys() - {sample.generator.sampler(pinned).name}:
+                raise UserError(f"`components.{min(idle)}` is not the sampler, so it would do nothing. Leave it out.")
+            extensions = sample.generator.extensions  # These include the model's own, which so are frozen with the job.
+            pinned = SampleSettings(**sample.generator.defaults | pinned.given())
+            return replace(sample, settings=pinned, extensions=extensions)
 
         self.launch_one(site, job)

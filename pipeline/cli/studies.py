@@ -40,31 +40,32 @@ class Run(Recipe, Launched):
     """Print the score as JSON."""
 
     def run(self, site: Site) -> None:
-        recipe, placement = resolve(site, self.recipe, self.given(Recipe)), self.placement(site)
-        source, name = _source(recipe, site), Path(self.recipe).stem
-        out = self.out or site.runs / name
-        data = self.data or (out / recipe.shards_name if recipe.source else recipe.site_shards(site, None))
-        check_outside(out, source)
         from infra.launch.execute import foresee
-        from pipeline.planning.execution import check_precision, choose_path
+        from pipeline.planning.execution import check_precision, choose_fast_path, plan_training
         from pipeline.planning.trials import Variant, to_train
         from pipeline.results.report import refresh_report
-        from pipeline.stages.chains import Chains, check_references, labels_in, prepare
-        from pipeline.training.execution import plan_execution
+        from pipeline.stages.chains import Chains, check_references
+        from pipeline.tasks import task_of
         from pipeline.training.initial import Initial
 
+        recipe, placement = resolve(site, self.recipe, self.given(Recipe)), self.placement(site)
+        task, source, name = task_of(recipe), _source(recipe, site), Path(self.recipe).stem
+        out = self.out or site.runs / name
+        data = self.data or (out / task.shards_kind if recipe.source else task.default_shards(recipe, site, None))
+        check_outside(out, source)
+
         # What a late stage would refuse is refused now, not after weeks of training.
-        (encode, config), machines = prepare(recipe, source, data), foresee(placement)
-        plan_execution(recipe.train, config, machines)
-        choose_path(recipe.sample, machines.hardware)
+        (encode, config, labels), machines = task.prepare(recipe, source, data), foresee(placement)
+        plan_training(recipe.train, task.train_spec(recipe, config), machines)
+        choose_fast_path(recipe.sample, machines.hardware)
         check_precision(recipe.sample.precision, config.width, machines.hardware)
         trial = to_train(name, recipe, [Variant("", recipe)], data, out / RUN, out / SAMPLES)
-        trial.check(config, labels_in(encode))
+        trial.check(config, labels)
         (train,) = Chains(site, source, _report_by_jobs(out, placement)).of(trial)
         check_references([trial], [train], thorough=not self.dry_run and not train.progress())
 
         if recipe.train.init_from and not train.progress():
-            Initial.of(recipe.train.init_from, Description(model=config, kind="ema"))
+            Initial.of(recipe.train.init_from, Description(model=config, kind="ema"), recipe.extensions)
         if self.dry_run:
             show_plan(encode, machines)
             if (data / MANIFEST).is_file():
@@ -72,8 +73,7 @@ class Run(Recipe, Launched):
             else:
                 show_settings("train", {"model": config.model_dump(mode="json"), "train": _plain(recipe, "train")})
             show_settings("sample", _plain(recipe, "sample"))
-            scoring = "genppl" if recipe.is_text else "fid"
-            show_settings(scoring, _plain(recipe, scoring))
+            show_settings(task.score_section, _plain(recipe, task.score_section))
             return
         *_, last = every([train])
         results = launch([replace(encode, followers=(train,))], placement)
@@ -110,7 +110,8 @@ class Sweep(Recipe, Launched):
         from infra.launch.execute import foresee
         from pipeline.results.report import refresh_report
         from pipeline.results.runs import record_sweep
-        from pipeline.stages.chains import Chains, check_references, prepare
+        from pipeline.stages.chains import Chains, check_references
+        from pipeline.tasks import task_of
 
         check_lasting(plan.out)
         foresee(placement)
@@ -122,7 +123,7 @@ class Sweep(Recipe, Launched):
         check_references(trials, trainings + others, thorough=True)
         if source:
             check_outside(plan.out, source)
-            encode, _ = prepare(plan.recipe, source, plan.data)
+            encode, *_ = task_of(plan.recipe).prepare(plan.recipe, source, plan.data)
             trainings = [replace(encode, followers=tuple(trainings))]
         record_sweep(
             plan.out,
@@ -141,9 +142,10 @@ class Sweep(Recipe, Launched):
 
 
 def _source(recipe: Recipe, site: Site) -> Location:
-    if source := recipe.source or recipe.site_source(site):
+    from pipeline.tasks import task_of
+
+    if source := recipe.source or getattr(site, key := task_of(recipe).site_source):
         return source
-    key = "openwebtext" if recipe.is_text else "imagenet"
     raise UserError(f"The recipe names no source. Give --source, or set `{key}:` in {site_file()}.")
 
 
@@ -153,4 +155,4 @@ def _report_by_jobs(out: Location, placement: Placement) -> Location | None:
 
 
 def _plain(recipe: Recipe, section: str) -> dict:
-    return recipe.model_dump(mode="json")[section]
+    return getattr(recipe, section).model_dump(mode="json")

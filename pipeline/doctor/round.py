@@ -15,6 +15,7 @@ from pipeline.doctor.job import Examine
 from pipeline.folders.manifests import MANIFEST
 from pipeline.settings.site import Site, site_file
 from pipeline.sweeps.sweep import recipes_in
+from pipeline.tasks import task_of
 
 _USUAL_RECIPE = "dit-xl2-256"
 _LONGEST_SILENCE_SECONDS = 180
@@ -41,7 +42,7 @@ def examine(
     yield (runs := attempt("runs", partial(can_write, site.runs, token), fix))
 
     if recipe and not recipes[0].source:
-        shards = recipes[0].site_shards(site, None)
+        shards = task_of(recipes[0]).default_shards(recipes[0], site, None)
         found = attempt("shards", partial(can_read, shards / MANIFEST))
         missing = f"{shards} is not made yet. `dit run` makes it, but `dit train` needs it."
         yield found if found.verdict == "ok" else Finding("note", "shards", missing)

@@ -33,6 +33,8 @@ _RUN_MAY_CHANGE = (
     "train.init_from",  # `initial_weights` has their hash
     "train.micro_batch",
     "train.zero",
+    "train.activation_checkpointing",
+    "cost",
     "train.precision",
     "train.compile",
     "train.kernels",
@@ -80,7 +82,7 @@ class Output:
     may_change: Collection[str] = ()
     """Dotted names of the settings that do not alter the result."""
     step: int = 0
-    """That a run goes on from."""
+    """The step that a run resumes from."""
 
     def with_settings(self, changes: dict[str, Any]) -> Self:
         return replace(self, settings=merge(self.settings, changes))
@@ -132,7 +134,7 @@ class Output:
         self.stored().to_file(self.folder / SETTINGS)
 
     def stored(self) -> Stored:
-        """What its settings and its manifest are to say."""
+        """Return what its settings and its manifest are to say."""
         history = self._code_so_far()
         if not history or changes_since(history):
             history += (current_code().model_copy(update={"from_step": self.step}),)

@@ -1,6 +1,7 @@
 """The one rule for whether a stored result is the one that is asked for: the same settings, and the same inputs."""
 
 import json
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -26,19 +27,22 @@ _HASHES = {
 
 
 def differences(there: dict[str, Any], here: dict[str, Any], may_differ: Collection[str] = ()) -> list[str]:
-    """Of flat settings. What only one side names is not compared."""
+    """Compare flat settings. What only one side names is not compared."""
     same = [name for name in _NAMES_OF_INPUTS if name in there and there[name] == here.get(name)]
     free = {*may_differ, *(alias for name in same for alias in _NAMES_OF_INPUTS[name])}
-    found = (
-        _HASHES.get(name) or f"{name} is {json.dumps(there[name])} there and {json.dumps(value)} here"
-        for name, value in here.items()
-        if name in there and there[name] != value and name not in free
-    )
-    return list(dict.fromkeys(found))
+    differing = (name for name, value in here.items() if name in there and there[name] != value and name not in free)
+    return list(dict.fromkeys(filter(None, (_sentence(name, there, here) for name in differing))))
+
+
+def _sentence(name: str, there: dict[str, Any], here: dict[str, Any]) -> str | None:
+    """An extension is known by its text, so its file may be renamed."""
+    if found := re.fullmatch(r"((?:model\.)?components\.[^.]+)\.(file|sha256)", name):
+        return f"the extension {there[f'{found[1]}.file']} has changed" if found[2] == "sha256" else None
+    return _HASHES.get(name) or f"{name} is {json.dumps(there[name])} there and {json.dumps(here[name])} here"
 
 
 def inputs(**identities: str | None) -> dict[str, Any]:
-    """For a result's settings: those that are known."""
+    """Return the identities that are known, as an entry of a result's settings."""
     return {"inputs": {role: identity for role, identity in identities.items() if identity}}
 
 

@@ -12,6 +12,9 @@ MARK = {"first_format": 1}
 _BEFORE_THEY_WERE_SETTINGS = {
     "model.objective": "ddpm",
     **{f"model.{switch}": False for switch in BLOCK_SWITCHES},
+    "model.network": None,
+    "model.block": None,
+    "train.auxiliary_losses": [],
     "train.times": "uniform",
     "train.direction_loss": False,
     "train.routing_share": 0.0,

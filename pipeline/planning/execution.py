@@ -1,44 +1,25 @@
-"""The defaults that depend on the device."""
+"""How a stage will be computed on the machines at hand."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
-import torch
-
-from dit.execution import Tuning
+from dit.execution import Execution, Precision
 from dit.kernels import fp8
+from dit.models import counting
+from dit.training import TrainSpec, blank_batch, parameter_groups, training_loss
 from infra.devices import Hardware
-from infra.engine.zero import Execution
+from infra.engine import memory
 from infra.errors import UserError
+from infra.launch.jobs import Machines
+from infra.telemetry import wandb
 from infra.telemetry.terminal import say
-from pipeline.settings.execution import ExecutionSettings, Precision
+from pipeline.planning.costs import Cost
+from pipeline.settings.execution import ExecutionSettings
+from pipeline.settings.training import TrainSettings
 
-DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
-"""Of the working weights and the activations."""
-
+_USUAL_STEPS = 2000
 LONG_ON_A_CPU = 100_000
 """Gflops of work, some ten minutes on two cores, over which compiling repays its minute."""
-
-
-class TunedPath(NamedTuple):
-    """What makes a stage faster than plain PyTorch, in the order in which each is given up."""
-
-    kernels: bool = False
-    cuda_graphs: bool = False
-    compile: bool = False
-
-    def __str__(self) -> str:
-        used = [name for name, is_on in zip(("kernels", "CUDA graphs", "compiling"), self, strict=True) if is_on]
-        return " and ".join(filter(None, [", ".join(used[:-1]), *used[-1:]])) or "the plain path"
-
-    def lower(self) -> "TunedPath":
-        return self._replace(**{self._fields[self.index(True)]: False})
-
-    def tuning(self, precision: Precision | None = None) -> Tuning:
-        return Tuning(self.compile, self.kernels, fp8=precision == "fp8")
-
-    def applied_to(self, execution: Execution) -> Execution:
-        return replace(execution, compile=self.compile, cuda_graphs=self.cuda_graphs)
 
 
 def choose_precision(requested: Precision | None, hardware: Hardware) -> Precision:
@@ -52,8 +33,8 @@ def check_precision(precision: Precision | None, width: int, hardware: Hardware)
         raise UserError(f"fp8 needs a width that is a multiple of {fp8.ALIGNMENT}, not {width}. Use --precision bf16.")
 
 
-def choose_path(settings: ExecutionSettings, hardware: Hardware, gflops: float = 0) -> TunedPath:
-    """What to try first. `gflops` is the work in all, and matters only on a CPU."""
+def choose_fast_path(settings: ExecutionSettings, hardware: Hardware, gflops: float = 0) -> Execution:
+    """Choose what to try first. `gflops` is the work in all, and matters only on a CPU."""
     on_gpu, missing = hardware.kind == "cuda", hardware.missing_for_compile
     if missing and (settings.compile or (settings.kernels and on_gpu)):
         raise UserError(
@@ -64,4 +45,53 @@ def choose_path(settings: ExecutionSettings, hardware: Hardware, gflops: float =
         say(f"Warning: compiling needs {missing}. Without them, this will be slower.")
     compile = (on_gpu or gflops > LONG_ON_A_CPU) and not missing if settings.compile is None else settings.compile
     kernels = compile and settings.self_check if settings.kernels is None else settings.kernels
-    return TunedPath(kernels=kernels and on_gpu, compile=compile)
+    return Execution(kernels=kernels and on_gpu, compile=compile)
+
+
+def plan_training(settings: TrainSettings, spec: TrainSpec, machines: Machines) -> tuple[TrainSettings, Execution]:
+    """Fill in every default that depends on the machine."""
+    if settings.wandb:
+        wandb.check_installed()
+    ranks, hardware = machines
+    rank_batch, remainder = divmod(settings.global_batch, ranks)
+    if remainder:
+        raise UserError(
+            f"The global batch, {settings.global_batch}, does not divide among {ranks} ranks. "
+            "Change --global-batch, --nodes or --ranks-per-node."
+        )
+    precision = choose_precision(settings.precision, hardware)
+    check_precision(precision, spec.config.width, hardware)
+    # The length of the run must not decide, or one that is extended would round differently from then on.
+    gflops = Cost.of(spec.config, settings).training_gflops(settings, _USUAL_STEPS)
+    checkpointing = settings.activation_checkpointing
+    execution = replace(
+        choose_fast_path(settings, hardware, gflops),
+        precision=precision,
+        zero=settings.zero,
+        activation_checkpointing=checkpointing,
+        # ZeRO-3 moves the weights, and a graph's buffers would undo what checkpointing saves.
+        cuda_graphs=settings.cuda_graphs and hardware.kind == "cuda" and settings.zero < 3 and not checkpointing,
+    )
+    fitting = _fitting_micro_batch(spec, settings, execution, machines)
+    if rank_batch % (micro_batch := settings.micro_batch or fitting):
+        raise UserError(
+            f"The micro-batch, {micro_batch}, does not divide the {rank_batch} examples that each rank takes of the "
+            f"global batch of {settings.global_batch}. Choose a divisor, or leave --micro-batch out."
+        )
+    chosen = {"precision": precision, "micro_batch": micro_batch} | execution.fast_path
+    execution = replace(execution, micro_batch=micro_batch, accumulation=rank_batch // micro_batch)
+    return settings.model_copy(update=chosen), execution
+
+
+def _fitting_micro_batch(spec: TrainSpec, settings: TrainSettings, execution: Execution, machines: Machines) -> int:
+    """This runs the loss on `meta`, which also shows most mistakes in an extension before any job is queued."""
+    model = counting.on_meta(spec.build)
+    parameter_groups(model)
+    loss = partial(training_loss, model, blank_batch(model, 1, settings.global_batch).to("meta"))
+    values = counting.activations(model, loss, checkpointing=execution.activation_checkpointing)
+    parameters = sum(weight.numel() for weight in model.parameters())
+    state = memory.state_bytes(parameters, machines.ranks, execution.zero, execution.dtype) + model.workspace_bytes()
+    budget = memory.activation_budget(machines.hardware, state)
+    return memory.fitting_micro_batch(
+        settings.global_batch // machines.ranks, values * execution.dtype.itemsize, budget
+    )

@@ -4,19 +4,19 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dit.models.config import DiTConfig
+from dit.models.config import ModelConfig
 from dit.weights.native import checkpoints
 from infra.errors import UserError
 from infra.storage.files import Location
-from pipeline.planning.costs import Config
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.sampling import SampleSettings
+from pipeline.tasks import task_of
 from pipeline.training.ledger import check_nothing_is_lost
 
 
 class Variant(NamedTuple):
     name: str
-    """Of its changes to `sample`. Variants of one name share their samples."""
+    """It is named for its changes to `sample`. Variants of one name share their samples."""
     recipe: Recipe
 
 
@@ -27,7 +27,7 @@ class Evaluation:
     step: int
     settings: SampleSettings
     scorings: list[Recipe]
-    """Their `fid` and `reference`, or their `genppl`, count."""
+    """Each asks for a score, by its `fid` and `reference` or by its `genppl`."""
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,14 @@ class Trial:
     evaluations: list[Evaluation]
     trains: bool = True
 
-    def check(self, model: Config, labels: Collection[int] | None = None) -> None:
+    def check(self, model: ModelConfig, labels: Collection[int] | None = None) -> None:
         """`labels` are those that have images, where that is known."""
-        self.recipe.train.check_for(model)
         for evaluation in self.evaluations:
-            if isinstance(model, DiTConfig):
-                present = range(model.classes) if labels is None else labels
-                evaluation.settings.check_for_images(model, self.recipe.train.unseen_labels(present, model.classes))
-            else:
-                evaluation.settings.check_for_text(model.formulation)
+            task_of(model).foreseen_generator(evaluation.scorings[0], model, labels).check(evaluation.settings)
 
 
 def evaluations(variants: Sequence[Variant], steps: Sequence[int], home: Location) -> list[Evaluation]:
-    """Each variant at `steps`, unless it names its own."""
+    """Evaluate each variant at `steps`, unless it names its own."""
     found: dict[tuple[int, str], Evaluation] = {}
     for name, recipe in variants:
         if recipe.sample.count < 2:

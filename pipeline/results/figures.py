@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from dit.models.config import SAMPLERS, DiTConfig
+from dit.models.config import SAMPLERS
 from pipeline.results.measurements import History, Measurement
 from pipeline.results.titles import sampler_title
 
@@ -68,16 +68,14 @@ def _image_figures(measurements: Sequence[Measurement], several_runs: bool) -> I
 
 
 def _objective(history: History) -> str | None:
-    """None for the DiT paper's."""
-    model, train = history.run.model, (history.run.settings or {})["train"]
-    if not isinstance(model, DiTConfig):
-        return model.formulation
-    terms = [
-        "flow matching",
-        train.get("times") == "logit-normal" and "logit-normal",
-        train.get("direction_loss") and "direction",
-    ]
-    return ", ".join(filter(None, terms)) if model.objective == "flow" else None
+    """Name the loss, as only losses of one kind compare. The DiT paper's has no name."""
+    name, train = history.run.model.objective_name, (history.run.settings or {})["train"]
+    terms = [{"ddpm": None, "flow": "flow matching"}.get(name, name)]
+    if name != "ddpm":
+        terms += ["logit-normal"] * (train.get("times") == "logit-normal") + ["direction"] * bool(
+            train.get("direction_loss")
+        )
+    return ", ".join(filter(None, [*terms, *train.get("auxiliary_losses", ())])) or None
 
 
 def _text_figures(measurements: Sequence[Measurement]) -> Iterator[Figure]:
@@ -113,7 +111,7 @@ def _loss_figures(histories: Sequence[History], objective: str | None) -> Iterat
     losses = []
     for history in histories:
         if rows := [row["loss"] for row in history.log if 0.9 * step <= row["step"] <= step][-_ROWS_IN_A_MEAN:]:
-            losses.append(Series(history.run.name, [(history.run.model.gflops, fmean(rows))]))
+            losses.append(Series(history.run.name, [(history.run.cost.gflops, fmean(rows))]))
     if len({series.points[0][0] for series in losses}) > 1 and not objective:
         yield Figure("Loss", _AXES["gflops"], True, losses, f"Just before step {step:,}, which all runs have reached.")
 

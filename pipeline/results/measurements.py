@@ -1,11 +1,11 @@
 """All that a report shows, as rows: a run's log, and each of its scores with what it was measured under."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, Self
 
 from infra.storage.files import Location
 from infra.telemetry.metrics import read_metrics
-from pipeline.planning import costs
 from pipeline.results.paper import paper_values
 from pipeline.results.runs import Run
 from pipeline.results.scores import StoredScore, sample_folders, scores_of
@@ -56,6 +56,8 @@ class Measurement:
         """Two scores compare only if these are equal, apart from the one that a figure varies."""
         sampling, record = self.score.sampling, self.score.record
         network = {"weights": sampling["weights"]["kind"], "sampled_in_fp8": sampling["precision"] == "fp8"}
+        for choice in sampling.get("components", {}).values():
+            network["sampler_settings"] = json.dumps(choice["settings"])
         if self.score.is_text:
             shared = ("count", "length", "sampler", "steps", "temperature", "seed")
             scorer = {f"scorer_{key}": record["scorer"][key] for key in ("name", "sha256", "counting")}
@@ -79,17 +81,16 @@ class Measurement:
     @property
     def axes(self) -> dict[str, float]:
         assert self.run.settings
-        model, sampling, step = self.run.model, self.score.sampling, self.score.step
+        model, sampling, step = self.run.cost, self.score.sampling, self.score.step
         how = SampleSettings.model_construct(**sampling)
+        calls = sampling.get("calls_per_step", 1 + (how.sampler == "heun"))  # Older samples did not record it.
         return {
             "step": step,
             "gflops": model.gflops,
             "parameters": model.parameters,
-            "training_gflops": costs.training_gflops(
-                model, TrainSettings.model_construct(**self.run.settings["train"]), step
-            ),
+            "training_gflops": model.training_gflops(TrainSettings.model_construct(**self.run.settings["train"]), step),
             "gpu_hours": self.gpu_hours,
-            "sampling_gflops": costs.sampling_gflops(model, how),
+            "sampling_gflops": model.sampling_gflops(how, calls),
             "guidance": how.guidance,
         }
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dit.models.config import BLOCK_SWITCHES, PAPER_MODELS, DiTConfig
+from dit.models.langdit_config import LangDiTConfig
 from pipeline.results.scores import StoredScore
 from pipeline.results.titles import guidance_interval
 from pipeline.settings.recipe import resolve
@@ -61,6 +62,7 @@ def paper_values(run_settings: dict[str, Any], score: StoredScore) -> dict[str, 
         and _TRAINING.items() <= run_settings["train"].items()
         and not any(getattr(model, switch) for switch in BLOCK_SWITCHES)
         and not any(run_settings["train"].get(name) for name in ("ema_ramp", "routing_share", "init_from"))
+        and not (model.components or run_settings.get("components"))
         and guidance_interval(sampling) == (0, 1)
         and (sampling["sampler"], sampling["labels"], sampling["classes"]) == ("ddpm", "random", None)
         and sampling["weights"]["kind"] == "ema"
@@ -89,7 +91,8 @@ def _langdit_values(run_settings: dict[str, Any], score: StoredScore) -> dict[st
         paper = resolve(Site(), "langdit-owt", {"langdit": {"preset": preset}})
         training = paper.train.model_dump(mode="json", include={*_TRAINING, "ema_ramp"})
         if (
-            run_settings["model"] == paper.langdit.config(1).model_dump(mode="json")
+            LangDiTConfig(**run_settings["model"]) == paper.langdit.config(1)
+            and not run_settings.get("components")
             and run_settings["objective"] == paper.langdit.objective()
             and not run_settings.get("initial_weights")
             and training.items() <= run_settings["train"].items()

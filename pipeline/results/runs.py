@@ -7,15 +7,18 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from dit.models.config import DiTConfig
+from dit.models.langdit_config import LangDiTConfig
 from infra.background import prefetch
 from infra.errors import UserError
 from infra.storage.files import Location, locate, subfolders_and_files
 from pipeline.folders.manifests import Stored
 from pipeline.folders.output import RUN, SAMPLES, SETTINGS, SWEEP, is_our_folder, run_name
-from pipeline.planning.costs import Config
+from pipeline.planning.costs import Cost
 from pipeline.results.scores import samples_homes
+from pipeline.settings.training import TrainSettings
 
-_CONFIGS: TypeAdapter[Config] = TypeAdapter(Config)
+_CONFIGS: TypeAdapter[Any] = TypeAdapter(DiTConfig | LangDiTConfig)
 _WHY_NONE = "If a Slurm job has ended without making one, its log, such as slurm-JOB.out, says why."
 _DEPTH = 3  # the runs folder, a sweep, a trial
 
@@ -39,9 +42,17 @@ class Run:
             return None
 
     @cached_property
-    def model(self) -> Config:
+    def model(self) -> DiTConfig | LangDiTConfig:
         assert self.settings
         return _CONFIGS.validate_python(self.settings["model"])
+
+    @cached_property
+    def cost(self) -> Cost:
+        """Older runs did not record it."""
+        assert self.settings
+        if "cost" in self.settings:
+            return Cost(**self.settings["cost"])
+        return Cost.of(self.model, TrainSettings.model_construct(**self.settings["train"]))
 
 
 def record_sweep(out: Location, trials: Sequence[tuple[str, Location, Location, Sequence[str], dict]]) -> None:

@@ -15,7 +15,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 def as_csv(histories: Sequence[History]) -> bytes:
     rows: list[dict[str, Any]] = []
     for history, own in zip(histories, _settings([history.run for history in histories]), strict=True):
-        model = history.run.model
+        model = history.run.cost
         losses = {row["step"]: row["loss"] for row in history.log}
         for each in history.measurements:
             paper = {f"paper_{key}": value for key, value in each.paper.items()}
@@ -34,7 +34,7 @@ def as_csv(histories: Sequence[History]) -> bytes:
 
 
 def _settings(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """Of each run: its name, its seed, and every setting that a sweep varies or that differs among the runs."""
+    """Return for each run its name, its seed, and every setting that a sweep varies or that differs among the runs."""
     tables = []
     for run in runs:
         assert run.settings

@@ -1,1 +1,1 @@
-"""The tuned path proves itself on the user's GPU, against plain PyTorch, before it does any work."""
+"""The fast path proves itself on the user's GPU, against plain PyTorch, before it does any work."""

@@ -1,30 +1,30 @@
-"""Which errors are the tuned path's fault, so that stepping down from it may help."""
+"""Which errors are the fast path's fault, so that stepping down from it may help."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from dit.execution import Execution
 from infra.errors import FastPathFailed, explain, is_expected, is_of_a_collective
 from infra.launch.rank import Rank
-from pipeline.planning.execution import TunedPath
 
 _COMPILERS = ("torch._dynamo", "torch._inductor", "triton")
 
 
 @contextmanager
-def trying(path: TunedPath, rank: Rank) -> Iterator[None]:
-    """For a trial's use of a path. Reading its data and computing its reference stay outside."""
+def trying(execution: Execution, rank: Rank) -> Iterator[None]:
+    """Wrap a trial's use of the fast path. Reading its data and computing its reference stay outside."""
     try:
         yield
     except Exception as error:
-        # With no tuning left to blame, an error is the machine's, and the launcher knows what to do about those.
-        if any(path) and not _is_beside_the_point(error):
+        # With no fast path left to blame, an error is the machine's, and the launcher knows what to do about those.
+        if not execution.is_plain and not _has_another_cause(error):
             raise _failure(error, rank) from error
         raise
 
 
 def blaming_the_compiler(work: Callable[..., None], *arguments: Any) -> None:
-    """For the work itself, whose last argument is the rank. It meets shapes that the trial did not."""
+    """Run the real work, which meets shapes that the trial did not. Its last argument is the rank."""
     try:
         work(*arguments)
     except Exception as error:
@@ -33,7 +33,7 @@ def blaming_the_compiler(work: Callable[..., None], *arguments: Any) -> None:
         raise
 
 
-def _is_beside_the_point(error: Exception) -> bool:
+def _has_another_cause(error: Exception) -> bool:
     """The network failed, or the request is wrong. An OSError counts, as the compiler writes files."""
     return is_of_a_collective(error) or (is_expected(error) and not isinstance(error, FastPathFailed | OSError))
 

@@ -10,20 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dit.execution import Tuning
+from dit.execution import Execution
 from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT, DiTConfig
 from dit.models.langdit_config import LangDiTConfig
 from dit.models.vae import VAE, Pending
 from dit.randomness import RowRandom
+from dit.training import TrainSpec
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from pipeline.folders.weights import prepare_for_sampling
-from pipeline.planning.execution import DTYPES, TunedPath
 from pipeline.self_check.blame import trying
 from pipeline.self_check.comparison import Reference, fastest
 from pipeline.self_check.guard import Trial
-from pipeline.self_check.models import trial_config, trial_model
-from pipeline.settings.execution import Precision
+from pipeline.self_check.models import trial_model, trial_spec
 
 Network = Callable[..., dict[str, Pending]]
 
@@ -43,33 +42,34 @@ class Probe(ABC):
     def inputs(self, random: RowRandom) -> tuple[Tensor, ...]: ...
 
     @abstractmethod
-    def network(self, tuning: Tuning, precision: Precision, device: torch.device) -> Network: ...
+    def network(self, execution: Execution, device: torch.device) -> Network: ...
 
 
 @dataclass(frozen=True)
 class InferenceTrial(Trial):
     probes: tuple[Probe, ...]
-    precision: Precision
     pieces: int
+    extensions: tuple = ()
+    """The files that the probes need, which travel to the ranks in here."""
 
     @property
     def work(self) -> object:
-        return self.probes, self.precision
+        return self.probes
 
     def start(self, launcher: Launcher, on_rank: Callable[[Rank], list[float]]) -> list[list[float]]:
         return launcher.run_independent(on_rank, self.pieces)
 
     @torch.no_grad()
-    def seconds(self, paths: Sequence[TunedPath], rank: Rank) -> list[float]:
+    def seconds(self, paths: Sequence[Execution], rank: Rank) -> list[float]:
         totals, device = [0.0] * len(paths), rank.device
         for probe in self.probes:
             calls = [probe.inputs(RowRandom.of(torch.arange(probe.rows, device=device), call)) for call in range(2)]
-            exact = _outputs(probe.network(Tuning(), "fp32", device), calls)
-            rounded = _outputs(probe.network(TunedPath().tuning(self.precision), self.precision, device), calls)
+            exact = _outputs(probe.network(Execution(), device), calls)
+            rounded = _outputs(probe.network(paths[0].plain(), device), calls)
             reference = Reference(exact, rounded)
             for number, path in enumerate(paths):
                 with trying(path, rank):
-                    network = probe.network(path.tuning(self.precision), self.precision, device)
+                    network = probe.network(path, device)
                     reference.check(_outputs(network, calls), "{}")
                     totals[number] += probe.weight * fastest(partial(network, *calls[0]), device, repeats=3)
         return totals
@@ -82,34 +82,32 @@ def _outputs(network: Network, calls: list[tuple[Tensor, ...]]) -> dict[str, Ten
 
 
 @dataclass(frozen=True)
-class _OfTheVAE(Probe):
+class _VAEProbe(Probe):
     vae: str
     size: int
 
-    def _vae(self, tuning: Tuning, precision: Precision, device: torch.device, batch: int | None = None) -> VAE:
-        is_reference = not (tuning.compile or tuning.kernels)  # uncompiled, a whole batch may not fit
+    def _vae(self, execution: Execution, device: torch.device, batch: int | None = None) -> VAE:
+        is_reference = execution.is_plain  # uncompiled, a whole batch may not fit
         batch = max(1, self.rows // 8) if is_reference else batch
-        return VAE(
-            self.vae, 1.0, device, mixed=precision != "fp32", tuning=tuning, batch=batch, keeps_nan=not is_reference
-        )
+        return VAE(self.vae, 1.0, device, execution, batch=batch, keeps_nan=not is_reference)
 
 
-class Encoder(_OfTheVAE):
+class Encoder(_VAEProbe):
     def inputs(self, random: RowRandom) -> tuple[Tensor, ...]:
         smooth = F.interpolate(random.uniform("colours", (3, 8, 8)).float(), self.size, mode="bilinear")
         return ((255 * smooth).to(torch.uint8).permute(0, 2, 3, 1).contiguous(),)
 
-    def network(self, tuning: Tuning, precision: Precision, device: torch.device) -> Network:
-        vae = self._vae(tuning, precision, device, self.rows)
+    def network(self, execution: Execution, device: torch.device) -> Network:
+        vae = self._vae(execution, device, self.rows)
         return lambda pixels: {"latent": vae.encode(pixels)}
 
 
-class Decoder(_OfTheVAE):
+class Decoder(_VAEProbe):
     def inputs(self, random: RowRandom) -> tuple[Tensor, ...]:
         return (random.normal("latents", (LATENT_CHANNELS, *[self.size // PIXELS_PER_LATENT] * 2)),)
 
-    def network(self, tuning: Tuning, precision: Precision, device: torch.device) -> Network:
-        vae = self._vae(tuning, precision, device)
+    def network(self, execution: Execution, device: torch.device) -> Network:
+        vae = self._vae(execution, device)
 
         def decode(latents: Tensor) -> dict[str, Pending]:
             pixels = vae.decode(latents)
@@ -119,27 +117,27 @@ class Decoder(_OfTheVAE):
 
 
 @dataclass(frozen=True)
-class _OfTheModel(Probe):
+class _ModelProbe(Probe):
     config: Any
     steps: int = field(repr=False)
 
     @property
     def weight(self) -> float:
-        return self.steps * self.config.depth / trial_config(self.config).depth
+        return self.steps * self.config.depth / trial_spec(TrainSpec(self.config)).config.depth
 
-    def network(self, tuning: Tuning, precision: Precision, device: torch.device) -> Network:
-        model = prepare_for_sampling(trial_model(self.config), device, DTYPES[precision], tuning)
+    def network(self, execution: Execution, device: torch.device) -> Network:
+        model = prepare_for_sampling(trial_model(TrainSpec(self.config)), device, execution)
         return lambda *inputs: {name: Pending(x.cpu) for name, x in self._call(model, *inputs).items()}
 
     @abstractmethod
     def _call(self, model: Any, *inputs: Tensor) -> dict[str, Tensor]: ...
 
 
-class ImageDenoiser(_OfTheModel):
+class ImageDenoiser(_ModelProbe):
     config: DiTConfig
 
     def inputs(self, random: RowRandom) -> tuple[Tensor, ...]:
-        t = random.uniform("time").float() if self.config.objective == "flow" else random.integers("step", 1000)
+        t = random.uniform("time").float()
         return random.normal("x", self.config.latent_shape), t, random.integers("label", self.config.classes + 1)
 
     def _call(self, model: Any, *inputs: Tensor) -> dict[str, Tensor]:
@@ -147,7 +145,7 @@ class ImageDenoiser(_OfTheModel):
 
 
 @dataclass(frozen=True)
-class TextDenoiser(_OfTheModel):
+class TextDenoiser(_ModelProbe):
     config: LangDiTConfig
     length: int
     temperature: float

@@ -3,26 +3,27 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dit.execution import Tuning
-from dit.models.base import Transformer
+from dit.batch import Batch
+from dit.execution import Execution
+from dit.training import TrainSpec, blank_batch, parameter_groups, training_loss
 from infra.engine.memory import fitting_micro_batch
 from infra.engine.optimizer import AdamW, ParameterGroup
-from infra.engine.zero import Engine, Execution
+from infra.engine.zero import Engine
 from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
-from pipeline.planning.execution import TunedPath
 from pipeline.self_check.blame import trying
 from pipeline.self_check.comparison import Reference, fastest
 from pipeline.self_check.guard import Trial
-from pipeline.self_check.models import trial_config, trial_model
+from pipeline.self_check.models import trial_model
 from pipeline.settings.training import TrainSettings
-from pipeline.training.subject import Course, Subject
+from pipeline.tasks.base import Dataset
 
 _STEPS = range(10_000, 10_002)  # past the warm-up of LangDiT's shortcut
 _MOST_MICRO_BATCHES = 2
@@ -31,57 +32,53 @@ _RATE, _EMA_DECAY = 1e-3, 0.5
 
 @dataclass(frozen=True)
 class TrainingTrial(Trial):
-    subject: Subject
+    spec: TrainSpec
+    dataset: Dataset
     settings: TrainSettings
-    execution: Execution
 
     @property
     def work(self) -> object:
-        settings = self.settings
-        return self.subject.config, self.execution, settings.precision, settings.routing_share, settings.routing_blocks
+        return self.spec.config, self.spec.auxiliary_losses, self.settings.routing_share, self.settings.routing_blocks
 
     def start(self, launcher: Launcher, on_rank: Callable[[Rank], list[float]]) -> list[list[float]]:
         return launcher.run_distributed(on_rank)
 
-    def seconds(self, paths: Sequence[TunedPath], rank: Rank) -> list[float]:
-        subject, settings = replace(self.subject, config=trial_config(self.subject.config)), self.settings
-        if subject.config.depth < self.subject.config.depth:
+    def seconds(self, paths: Sequence[Execution], rank: Rank) -> list[float]:
+        model, settings = trial_model(self.spec), self.settings
+        if model.config.depth < self.spec.config.depth:
             settings = settings.model_copy(update={"routing_blocks": None})
-        course, model = subject.open(settings, rank), trial_model(subject.config)
-        steps = [batch.split(self.execution.micro_batch)[:_MOST_MICRO_BATCHES] for batch in course.batches(_STEPS)]
+        loss = partial(training_loss, routing=settings.routing_at(0, model.config))
+        with self.dataset.batches(rank, _STEPS) as batches:
+            steps = [batch.split(paths[0].micro_batch)[:_MOST_MICRO_BATCHES] for batch in batches]
         with rank.process_group():
-            references = [self._reference(model, course, step, rank) for step in steps]
+            references = [self._reference(paths[0].plain(), model, loss, step, rank) for step in steps]
             seconds = []
             for path in paths:
                 with trying(path, rank):
-                    seconds.append(self._try(path, model, course, steps, references, rank))
+                    seconds.append(self._try(path, model, loss, steps, references, rank))
             return seconds
 
-    def _reference(self, model: Transformer, course: Course, step: list[Any], rank: Rank) -> Reference | None:
+    def _reference(
+        self, plain: Execution, model: Any, loss: Callable, step: list[Batch], rank: Rank
+    ) -> Reference | None:
         # In float32 the activations take twice the room, and uncompiled there are more of them.
-        rows = fitting_micro_batch(self.execution.micro_batch, 4, self.execution.micro_batch)
-        parts = [part for micro_batch in step for part in micro_batch.split(rows)]
-        precisions = ((torch.float32, Tuning()), (self.execution.dtype, TunedPath().tuning(self.settings.precision)))
+        shrinkage = 4 * (model.config.depth if plain.activation_checkpointing else 1)
+        rows = fitting_micro_batch(plain.micro_batch, shrinkage, plain.micro_batch)
+        parts, spared = [part for micro_batch in step for part in micro_batch.split(rows)], parameter_groups(model)
         exact, rounded = (
-            _plain_gradients(copy.deepcopy(model).cast_weights(dtype).tune(tuning), course, parts, rank)
-            for dtype, tuning in precisions
+            _plain_gradients(copy.deepcopy(model).cast_weights(x.dtype, spared).set_execution(x), loss, parts, rank)
+            for x in (Execution(), plain)
         )
         return Reference(exact, rounded) if rank.is_leader else None
 
     def _try(
-        self,
-        path: TunedPath,
-        model: Transformer,
-        course: Course,
-        steps: list[list[Any]],
-        references: list[Reference | None],
-        rank: Rank,
+        self, path: Execution, model: Any, loss: Callable, steps: list[list[Batch]], references: list, rank: Rank
     ) -> float:
-        execution = replace(path.applied_to(self.execution), accumulation=len(steps[0]))
         # With both betas at zero, Adam's first moment is the gradient.
-        adamw = AdamW(betas=(0.0, 0.0), ema_decay=_EMA_DECAY, apart=dict.fromkeys(course.apart, ParameterGroup()))
-        model.tune(path.tuning(self.settings.precision))
-        engine = Engine(model, course.loss, course.blank(execution.micro_batch), adamw, execution, rank)
+        groups = dict.fromkeys(parameter_groups(model), ParameterGroup())
+        adamw = AdamW(betas=(0.0, 0.0), ema_decay=_EMA_DECAY, groups=groups)
+        blank = blank_batch(model, path.micro_batch, self.settings.global_batch).to(rank.device)
+        engine = Engine(model.set_execution(path), loss, blank, adamw, replace(path, accumulation=len(steps[0])), rank)
         for name, rate, step, reference in zip(("first", "second"), (0.0, _RATE), steps, references, strict=True):
             engine.step(step, rate)
             parts = engine.gather(["exp_avg", "raw", "ema"] if rate else ["exp_avg"]).parts
@@ -94,12 +91,12 @@ class TrainingTrial(Trial):
         return seconds
 
 
-def _plain_gradients(model: Transformer, course: Course, parts: list[Any], rank: Rank) -> dict[str, Tensor]:
-    """The mean over the parts and the ranks, summed in float32."""
-    weights = dict(model.to(rank.device).train().named_parameters())
+def _plain_gradients(model: Any, loss: Callable, parts: list[Batch], rank: Rank) -> dict[str, Tensor]:
+    """Return the mean over the parts and the ranks, summed in float32."""
+    weights = {name: x for name, x in model.to(rank.device).train().named_parameters() if x.requires_grad}
     sums = {name: torch.zeros_like(weight, dtype=torch.float32) for name, weight in weights.items()}
     for part in parts:
-        gradients = torch.autograd.grad(course.loss(model, part)["loss"], [*weights.values()], materialize_grads=True)
+        gradients = torch.autograd.grad(loss(model, part)["loss"], [*weights.values()], materialize_grads=True)
         for total, gradient in zip(sums.values(), gradients, strict=True):
             total += gradient
     for total in sums.values():

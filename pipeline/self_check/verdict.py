@@ -8,15 +8,15 @@ from typing import Any, Self
 import torch
 from pydantic import BaseModel
 
+from dit.execution import Execution
 from infra.compiled import store
 from pipeline.identity.code import current_code
 from pipeline.identity.content import fingerprint
-from pipeline.planning.execution import TunedPath
 from pipeline.settings.site import compiled_folder
 
 
 class Verdict(BaseModel, frozen=True):
-    path: TunedPath
+    execution: Execution
     stepped_down: tuple[str, ...] = ()
     """What failed, a sentence for each step down."""
     tracebacks: tuple[str, ...] = ()
@@ -37,8 +37,12 @@ class Verdict(BaseModel, frozen=True):
 
     @property
     def recorded(self) -> dict[str, Any]:
-        """For the settings of the folder that is made by this path."""
-        return {"compile": self.path.compile, "kernels": self.path.kernels, "stepped_down": list(self.stepped_down)}
+        """The entries for the settings of a folder that is computed in this way."""
+        return {
+            "compile": self.execution.compile,
+            "kernels": self.execution.kernels,
+            "stepped_down": list(self.stepped_down),
+        }
 
 
 def verdict_file(work: object) -> Path:

@@ -1,18 +1,16 @@
 """What all settings share: strictness, layering, and errors that name the setting."""
 
 import difflib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeGuard
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
-    ConfigDict,
     PlainSerializer,
     PlainValidator,
     ValidationError,
-    field_validator,
 )
 
 from dit.settings import Settings as Settings
@@ -71,9 +69,9 @@ def read_settings[Model: BaseModel](schema: type[Model], file: Path) -> Model:
 
 
 def validate[Model: BaseModel](schema: type[Model], values: Any, origin: str, file: Path | None = None) -> Model:
-    """With the `file` that the values are from, an error gives its line."""
+    """With the `file` that the values are from, an error gives its line, and extensions are found beside it."""
     try:
-        return schema.model_validate(values)
+        return schema.model_validate(values, context=file)
     except ValidationError as failure:
         sentences = []
         for error in failure.errors():

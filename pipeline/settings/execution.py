@@ -1,10 +1,6 @@
-"""What the stages that run a network share."""
-
-from typing import Literal
+"""The settings of the fast path, which all stages that run a network share."""
 
 from pipeline.settings.base import Settings
-
-Precision = Literal["fp32", "bf16", "fp8"]
 
 
 class ExecutionSettings(Settings):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from dit.components import built_in, find
 from dit.models.langdit_config import switches_of
 
 if TYPE_CHECKING:
@@ -12,29 +13,51 @@ if TYPE_CHECKING:
 
 class Idle(NamedTuple):
     names: tuple[str, ...]
-    """Of settings, or of whole sections."""
+    """Each names a setting or a whole section."""
     reason: str
     switches: tuple[str, ...] = ()
     """The settings that decide. A later layer that turns one off need not also undo what depended on it."""
     is_looped_over: bool = False
-    """Nor need the same layer, as in a script that tries one value of the switch after another."""
+    """Whether one layer may hold both, as in a script that tries one value of the switch after another."""
+
+
+_ONLY_FOR = {
+    "images": ("reference", "encode", "fid", "train.label_dropout", "train.routing_share"),
+    "text": ("tokenize", "genppl", "train.validate_every", "train.validation_batches"),
+}
 
 
 def idle_by_kind(recipe: Recipe) -> list[Idle]:
-    if recipe.is_text:
-        return [
-            Idle(("reference", "encode", "fid", "train.label_dropout"), "is for images, and this recipe is for text")
-        ]
-    names = ("tokenize", "genppl", "train.validate_every", "train.validation_batches")
-    return [Idle(names, "is for text, and this recipe is for images")]
+    others = {task: names for task, names in _ONLY_FOR.items() if task != recipe.task}
+    return [Idle(names, f"is for {task}, and this recipe is for {recipe.task}") for task, names in others.items()]
+
+
+def idle_by_components(recipe: Recipe) -> list[Idle]:
+    """Each of our objectives owns some keys of a shared section, and each extension's component a whole section."""
+    from dit.objectives.base import Objective, Sampler
+
+    choices = recipe.model_components()
+    name = {"images": recipe.model.objective, "text": recipe.langdit.formulation}[recipe.task]
+    own, switches = find(Objective, name, choices).Settings.model_fields, ("model.objective", "langdit.formulation")
+    rules = [
+        Idle((f"train.{key}", f"langdit.{key}"), f"is for the objective `{other.name}`", switches)
+        for other in built_in(Objective)
+        for key in other.Settings.model_fields.keys() - own.keys()
+    ]
+    used = {*choices, *recipe.train.auxiliary_losses, recipe.sample.sampler}
+    switches += ("train.auxiliary_losses", "sample.sampler")
+    switches += tuple(f"{section}.{key}" for section in ("model", "langdit") for key in ("network", "block"))
+    for name, (component, _) in recipe.added().items():
+        if name not in used and not (issubclass(component, Sampler) and recipe.sample.sampler is None):
+            rules.append(Idle((f"components.{name}",), f"is for a {component.kind} that is not chosen", switches))
+    return rules
 
 
 def idle_by_switches(recipe: Recipe) -> list[Idle]:
     train, langdit, formulation = recipe.train, recipe.langdit, ("langdit.formulation",)
     is_calibrated = langdit.calibrate_shortcut
     if is_calibrated is None:
-        is_calibrated = switches_of(langdit.preset, langdit.formulation)["calibrate_shortcut"]
-    langflows = ("langdit.radius_scale", "langdit.gumbel_start", "langdit.least_gumbel_scale")
+        is_calibrated = switches_of(langdit.preset)["calibrate_shortcut"] and langdit.formulation != "plaid"
     calibration = ("langdit.calibrate_shortcut", *formulation)
     guidance = ("sample.guidance_interval", "sample.guided_channels")
     routing = ("train.routing_blocks", "train.routing_until")
@@ -43,14 +66,13 @@ def idle_by_switches(recipe: Recipe) -> list[Idle]:
         (not train.routing_share, Idle(routing, "needs a `routing_share`", ("train.routing_share",))),
         (recipe.sample.guidance == 1, Idle(guidance, "needs a `guidance` other than 1", ("sample.guidance",), True)),
         (recipe.genppl.counting != "mdlm", Idle(("genppl.length",), "needs `counting: mdlm`", ("genppl.counting",))),
-        (langdit.formulation == "plaid", Idle(langflows, "is for LangFlow's formulation", formulation)),
-        (langdit.formulation != "plaid", Idle(("langdit.endpoint_decay",), "is for Plaid's formulation", formulation)),
         (not is_calibrated, Idle(("langdit.calibration_width",), "needs `calibrate_shortcut`", calibration)),
     ]
     return [idle for applies, idle in rules if applies]
 
 
 def idle_in_a_run(recipe: Recipe) -> list[str]:
-    """By the names that a run records. It may have been begun with one, and must still resume without."""
-    names = [name for idle in idle_by_kind(recipe) + idle_by_switches(recipe) for name in idle.names]
+    """Name them as a run records them. It may have been begun with one, and must still resume without it."""
+    rules = idle_by_kind(recipe) + idle_by_switches(recipe) + idle_by_components(recipe)
+    names = [name for idle in rules for name in idle.names]
     return [name.replace("langdit.", section) for name in names for section in ("objective.", "model.")]

@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from dit.components import Choice
 from dit.models.config import PAPER_MODELS
 from infra.errors import UserError
-from infra.storage.files import Location
 from pipeline.identity.differences import flatten
 from pipeline.settings import protocols
-from pipeline.settings.base import AnyPath, Settings, merge, read_settings, validate
-from pipeline.settings.idle import idle_by_kind, idle_by_switches
+from pipeline.settings.base import AnyPath, merge, read_settings, validate
+from pipeline.settings.extensions import Extensible
+from pipeline.settings.idle import idle_by_components, idle_by_kind, idle_by_switches
 from pipeline.settings.images import EncodeSettings, FidSettings
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.site import Site
@@ -20,7 +21,7 @@ PACKAGED = {file.stem: file for file in sorted((Path(__file__).parents[1] / "rec
 _LATER = ("source", "reference", "sample", "fid", "genppl")
 
 
-class Recipe(Settings):
+class Recipe(Extensible):
     source: AnyPath | None = None
     """The images or documents to train on. Default: the site file's ImageNet or OpenWebText."""
     reference: AnyPath | None = None
@@ -35,24 +36,16 @@ class Recipe(Settings):
     genppl: GenPPLSettings = GenPPLSettings()
 
     @property
-    def is_text(self) -> bool:
-        return bool(self.langdit.model_fields_set)
+    def task(self) -> str:
+        return "text" if self.langdit.model_fields_set else "images"
 
-    @property
-    def shards_name(self) -> str:
-        return "tokens" if self.is_text else "latents"
-
-    def site_source(self, site: Site) -> Location | None:
-        return site.openwebtext if self.is_text else site.imagenet
-
-    def site_shards(self, site: Site, source: Location | None) -> Location:
-        """Where the shards of `source` go when no folder is named. None means ImageNet or OpenWebText."""
-        if self.is_text:
-            return site.tokens_folder(source, self.tokenize.tokenizer)
-        return site.latents_folder(source, self.encode.size, self.encode.split)
+    def model_components(self) -> dict[str, Choice]:
+        model, langdit = self.model, self.langdit
+        names = (model.network, model.block, model.objective, langdit.network, langdit.block, langdit.formulation)
+        return self.choices(*names)
 
     def for_training(self) -> "Recipe":
-        """Without the settings of later stages."""
+        """Return it without the settings of later stages."""
         return self.model_copy(
             update={name: field.default for name, field in Recipe.model_fields.items() if name in _LATER}
         )
@@ -71,12 +64,18 @@ def resolve(site: Site, name: str | None, flags: dict[str, Any]) -> Recipe:
 
 
 def refuse_idle(recipes: list[Recipe], layers: list[dict[str, Any]], *, by_kind: bool = True) -> None:
-    """A setting of the layers that does nothing in any of the recipes. The site file serves all, and is no layer."""
+    """Refuse a setting that does nothing in any of the recipes. The site file serves all, so it is not checked."""
     given, defaults = [flatten(_expand_names(layer)) for layer in layers], flatten(Recipe().model_dump())
     last = {name: number for number, layer in enumerate(given) for name in layer}
-    rules = [idle_by_switches(recipe) + (idle_by_kind(recipe) if by_kind else []) for recipe in recipes]
+    rules = [
+        idle_by_switches(recipe) + (idle_by_components(recipe) + idle_by_kind(recipe) if by_kind else [])
+        for recipe in recipes
+    ]
     for name, number in last.items():
-        found = [[idle for idle in own if {name, name.partition(".")[0]} & set(idle.names)] for own in rules]
+        found = [
+            [idle for idle in own if {name, name.partition(".")[0], name.rpartition(".")[0]} & set(idle.names)]
+            for own in rules
+        ]
         if all(found) and given[number][name] != defaults.get(name):
             idle = found[0][-1]
             if all(last.get(switch, -1) + idle.is_looped_over <= number for switch in idle.switches):
@@ -90,7 +89,9 @@ def recipe_layers(name: str | None, beside: Path) -> list[dict[str, Any]]:
 def combine(site: Site, layers: list[dict[str, Any]]) -> Recipe:
     is_text = any(layer.get("langdit") for layer in layers)
     layers = [TEXT_DEFAULTS if is_text else {}, site.given(Recipe), *layers]
-    recipe = validate(Recipe, merge(*map(_expand_names, layers)), "settings")
+    files = {"extensions": [file for layer in layers for file in layer.get("extensions", ())]}
+    recipe = validate(Recipe, merge(*map(_expand_names, layers), files), "settings")
+    recipe.choices(*recipe.components)
     if is_text and recipe.model.model_fields_set:
         raise UserError(
             "There are both `model` settings, which are for images, and `langdit` settings, which are for text. "

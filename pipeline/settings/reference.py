@@ -43,7 +43,7 @@ def _table(title: str, schema: Any, for_text: dict | None = None, without: type[
     for name, field in schema.model_fields.items():
         if is_section(field.annotation) or (without and name in without.model_fields):
             continue
-        default = "" if field.default_factory or field.default in (None, {}, []) else _code(field.default)
+        default = "" if field.default_factory or field.default in (None, {}, [], ()) else _code(field.default)
         if for_text and name in for_text:
             default = f"{default}; for text {_code(for_text[name])}".removeprefix("; ")
         choices = ", ".join(map(_code, _choices(field.annotation)))

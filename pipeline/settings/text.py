@@ -1,19 +1,14 @@
 """The settings of the stages that only text has."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from dit.models.langdit_config import SWITCHES, Formulation, LangDiTConfig, Preset, switches_of
+from dit.components import Choice
+from dit.models.langdit_config import SWITCHES, LangDiTArchitecture, LangDiTConfig, Preset, switches_of
+from dit.objectives.text_settings import LangFlowSettings, PlaidSettings
 from dit.weights.native import DEFAULT_TOKENIZER
 from infra.errors import UserError
 from pipeline.settings.base import Settings, validate
@@ -35,7 +30,6 @@ TEXT_DEFAULTS: dict[str, Any] = {
 _SHORT_NAMES = {"distilgpt2": "distilbert/distilgpt2"} | {
     name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 }
-_PLAID_CODE_WIDTH = 16
 
 
 def full_name(name: str) -> str:
@@ -63,13 +57,11 @@ class TokenizeSettings(Settings):
     """How much of the source makes a shard. A compressed file is never cut."""
 
 
-class LangDiTSettings(Settings):
+class LangDiTSettings(PlaidSettings, LangFlowSettings, LangDiTArchitecture):
     """Any one of these makes a recipe one for text."""
 
     preset: Annotated[Preset, BeforeValidator(lambda name: str(name).upper())] = "R7"
     """R1 is the baseline, and R2 to R7 turn on the six switches in turn."""
-    formulation: Formulation = "langflow"
-    """The objective and sampler."""
     depth: PositiveInt = 12
     """Blocks."""
     width: PositiveInt = 768
@@ -94,46 +86,26 @@ class LangDiTSettings(Settings):
     """R6: a learned, bounded factor on the shortcut. LangFlow only."""
     gate_self_conditioning: bool | None = None
     """R7: in training, the first guess is scaled by its confidence."""
-    narrow_condition_width: PositiveInt = 128
-    """Features of the noise level's embedding."""
-    calibration_width: PositiveInt = 32
-    """Hidden features of R6's factor."""
-    radius_scale: PositiveFloat = 0.1
-    """LangFlow: codes have this norm times sqrt(width). Plaid's have norm 1."""
     code_width: PositiveInt | None = None
     """Plaid: features of the space that is diffused. Default: 16."""
     packing: Literal["crops", "wrapped"] = "crops"
     """Random crops of the joined documents, or LangFlow's fixed blocks framed by BOS and EOS."""
-    shortcut_warmup: NonNegativeInt = 5000
-    """The shortcut fades in over these steps."""
-    self_conditioning_every: PositiveInt = 4
-    """One row in this many is self-conditioned."""
-    gumbel_start: tuple[float, PositiveFloat, PositiveFloat] | None = None
-    """LangFlow: the schedule's first mu, beta and A. Default: the released values, moved with the radius."""
-    least_gumbel_scale: PositiveFloat = 0.05
-    """LangFlow: beta is held above this."""
-    schedule_rate_factor: PositiveFloat | None = None
-    """The schedule's learning rate, and Plaid's codebook's, over the network's. Default: 1, and for Plaid 100/3."""
-    endpoint_decay: NonNegativeFloat = 0.1
-    """Plaid: weight decay on the two ends of the schedule."""
 
-    def config(self, tokenizer_size: int) -> LangDiTConfig:
+    def config(self, tokenizer_size: int, components: Mapping[str, Choice] | None = None) -> LangDiTConfig:
         if self.vocabulary and self.vocabulary < tokenizer_size:
             raise UserError(
                 f"`langdit.vocabulary` is {self.vocabulary:,}, but the tokenizer has {tokenizer_size:,} tokens. "
                 "Raise it, or leave it out."
             )
-        plaid = self.formulation == "plaid"
+        from dit.objectives.base import objective_of
+
         shape = self.model_dump(include=set(LangDiTConfig.model_fields), exclude_none=True)
-        derived = {
-            "vocabulary": tokenizer_size,
-            "code_width": _PLAID_CODE_WIDTH if plaid else self.width,
-            "radius": 1.0 if plaid else self.radius_scale * self.width**0.5,
-        }
-        return validate(LangDiTConfig, derived | switches_of(self.preset, self.formulation) | shape, "langdit")
+        values = {"vocabulary": tokenizer_size, "components": components or {}} | switches_of(self.preset) | shape
+        objective: Any = objective_of(LangDiTConfig.model_construct(**values))
+        return validate(LangDiTConfig, objective.complete_config(values, self), "langdit")
 
     def objective(self) -> dict[str, Any]:
-        """What decides a run and is not in the model's config."""
+        """Return what decides a run and is not in the model's config."""
         return self.model_dump(mode="json", exclude={*LangDiTConfig.model_fields, "preset", "radius_scale"})
 
 
@@ -167,7 +139,7 @@ class NllSettings(Settings):
     length: Annotated[int, Field(ge=3, le=65536)] | None = None
     """Default: the model's."""
     seed: NonNegativeInt = 0
-    """Of the noise and the probes."""
+    """Seeds the noise and the probes."""
     step: PositiveInt | None = None
     """Which of a run's checkpoints. Default: the newest."""
     ema: bool = True

@@ -1,27 +1,21 @@
 """The settings of a DiT, and of training any model."""
 
-from collections.abc import Iterable
-from typing import Annotated, Literal
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from dit.models.config import (
-    PAPER_MODELS,
-    PIXELS_PER_LATENT,
-    Conditioning,
-    DiTConfig,
-    Objective,
-    Routing,
-)
-from dit.models.langdit_config import LangDiTConfig
+from dit.components import Choice
+from dit.execution import Precision
+from dit.models.config import PAPER_MODELS, PIXELS_PER_LATENT, DiTArchitecture, DiTConfig, Routing
+from dit.objectives.flow.settings import FlowSettings
+from dit.settings import Share
 from infra.errors import UserError
-from pipeline.settings.base import AnyPath, Settings, validate
-from pipeline.settings.execution import ExecutionSettings, Precision
-
-Share = Annotated[float, Field(ge=0, lt=1)]
+from pipeline.settings.base import AnyPath, validate
+from pipeline.settings.execution import ExecutionSettings
 
 
-class ModelSettings(Settings):
+class ModelSettings(DiTArchitecture):
     name: str | None = None
     """One of the paper's twelve: S, B, L or XL with patch 2, 4 or 8, as in XL/2."""
     depth: PositiveInt | None = None
@@ -32,22 +26,8 @@ class ModelSettings(Settings):
     """Attention heads."""
     patch: PositiveInt | None = None
     """Side of a patch, in latent pixels."""
-    conditioning: Conditioning = "adaln-zero"
-    """How the timestep and class enter each block."""
     classes: PositiveInt | None = None
     """The number of classes that the data must have. Default: whatever it has."""
-    dropout: Share = 0.0
-    """Dropout on each sublayer's output."""
-    objective: Objective = "ddpm"
-    """The paper's diffusion with learned variance, or flow matching."""
-    swiglu: bool = False
-    """SwiGLU in place of the GELU MLP, with as many parameters."""
-    rms_norm: bool = False
-    """RMSNorm with a learned gain in place of LayerNorm."""
-    qk_norm: bool = False
-    """RMSNorm on each head's queries and keys, which guards long runs against divergence."""
-    rotary: bool = False
-    """Rotary positions in two dimensions, as well as the position table."""
 
     @field_validator("name")
     @classmethod
@@ -56,7 +36,7 @@ class ModelSettings(Settings):
             raise ValueError(f"it should be one of {', '.join(PAPER_MODELS)}")
         return name
 
-    def config(self, image_size: int, classes: int) -> DiTConfig:
+    def config(self, image_size: int, classes: int, components: Mapping[str, Choice] | None = None) -> DiTConfig:
         if self.classes not in (None, classes):
             raise UserError(
                 f"The recipe is for {self.classes} classes, but the data has {classes}. "
@@ -65,12 +45,11 @@ class ModelSettings(Settings):
         values = PAPER_MODELS.get(self.name or "", {}) | self.model_dump(exclude={"name"}, exclude_none=True)
         if missing := [name for name in ("depth", "width", "heads", "patch") if name not in values]:
             raise UserError(f"The recipe needs `model.name`, such as XL/2, or else the model's {', '.join(missing)}.")
-        return validate(
-            DiTConfig, values | {"latent_size": image_size // PIXELS_PER_LATENT, "classes": classes}, "model"
-        )
+        derived = {"latent_size": image_size // PIXELS_PER_LATENT, "classes": classes, "components": components or {}}
+        return validate(DiTConfig, values | derived, "model")
 
 
-class TrainSettings(ExecutionSettings):
+class TrainSettings(FlowSettings, ExecutionSettings):
     steps: PositiveInt = 400_000
     """Train up to this step. A higher value extends a finished run."""
     global_batch: PositiveInt = 256
@@ -97,10 +76,8 @@ class TrainSettings(ExecutionSettings):
     """After update n the decay is at most (1 + n) / (10 + n), so that the EMA is mostly of the last tenth of a run."""
     label_dropout: Annotated[float, Field(ge=0, le=1)] = 0.1
     """How often the null class replaces the label, which is what makes guidance possible."""
-    times: Literal["uniform", "logit-normal"] = "uniform"
-    """Flow matching: how the time of each example is drawn."""
-    direction_loss: bool = False
-    """Flow matching: add 1 - cos(predicted velocity, target)."""
+    auxiliary_losses: tuple[str, ...] = ()
+    """Extensions' losses, which are added to the objective's."""
     routing_share: Share = 0.0
     """Token routing: the share of each image's tokens that skip the middle blocks in training."""
     routing_blocks: tuple[NonNegativeInt, PositiveInt] | None = None
@@ -111,10 +88,12 @@ class TrainSettings(ExecutionSettings):
     """Fine-tune: start from these weights, in any form that `dit sample` takes."""
     micro_batch: PositiveInt | None = None
     """Examples in one forward pass on one rank. Default: the most that fit."""
+    activation_checkpointing: bool = False
+    """Compute each block again in the backward pass. It saves memory, costs a third more, and uses no CUDA graphs."""
     zero: Literal[1, 2, 3] = 2
     """ZeRO stage: shard the optimizer (1), also the gradients (2), also the weights (3)."""
     precision: Precision | None = None
-    """Of the working weights; fp8 is bf16 with the blocks' products in fp8. Default: bf16 where the hardware has it."""
+    """The working type; fp8 is bf16 with the blocks' matmuls in fp8. Default: bf16 where the hardware has it."""
     cuda_graphs: bool = True
     """Replay each block as a CUDA graph, on a GPU under ZeRO 1 or 2."""
     log_every: PositiveInt = 100
@@ -134,15 +113,10 @@ class TrainSettings(ExecutionSettings):
     score_every: PositiveInt | None = None
     """Steps between checkpoints that jobs of their own sample and score, by the recipe's `sample` and `fid`."""
 
-    def check_for(self, model: DiTConfig | LangDiTConfig) -> None:
-        if getattr(model, "objective", None) != "flow" and (self.times != "uniform" or self.direction_loss):
-            raise UserError(
-                "`times` and `direction_loss` are for flow matching on images. "
-                "Give --model.objective flow, or --times uniform --no-direction-loss."
-            )
+    def check_routing(self, model: DiTConfig) -> None:
         if not self.routing_share:
             return
-        if not isinstance(model, DiTConfig) or model.conditioning == "in-context":
+        if model.conditioning == "in-context":
             raise UserError("Token routing is for image models whose conditioning is not in-context. Leave it out.")
         blocks, kept = self.routing_at(0, model) or (range(0), 0)
         if not blocks or blocks.stop >= model.depth:
@@ -155,14 +129,14 @@ class TrainSettings(ExecutionSettings):
                 f"A `routing_share` of {self.routing_share:g} keeps {kept} of {model.tokens} tokens. Change it."
             )
 
-    def routing_at(self, step: int, model: DiTConfig) -> Routing | None:
+    def routing_at(self, step: int, model: Any) -> Routing | None:
         if not self.routing_share or step >= (self.routing_until or step + 1):
             return None
         blocks = self.routing_blocks or (2, model.depth - 4)
         return Routing(range(*blocks), round(model.tokens * (1 - self.routing_share)))
 
     def unseen_labels(self, present: Iterable[int], classes: int) -> tuple[int, ...]:
-        """Those that training never shows the model. The null label is the one after the classes."""
+        """Return the labels that training never shows the model. The null label is the one after the classes."""
         seen = {*(present if self.label_dropout < 1 else ()), *([classes] if self.label_dropout else ())}
         return tuple(label for label in range(classes + 1) if label not in seen)
 

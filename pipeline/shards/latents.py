@@ -5,12 +5,14 @@ The views are the image and its horizontal flip. The moments are the posterior's
 
 import numpy as np
 
+from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT
 from dit.weights.native import Latents
 from pipeline.identity.content import fingerprint
 from pipeline.shards.format import ShardManifest, to_npy
 from pipeline.shards.reader import ShardReader
 
 VIEWS, MOMENTS = 2, 2
+_TAR_BYTES = 2048
 
 
 def identity(shards: ShardManifest) -> str | None:
@@ -24,6 +26,10 @@ def identity(shards: ShardManifest) -> str | None:
 
 def described(shards: ShardManifest) -> Latents:
     return Latents(**{name: shards.settings.get(name) for name in ("vae", "encoder", "scale")})
+
+
+def example_bytes(size: int) -> int:
+    return VIEWS * MOMENTS * 2 * LATENT_CHANNELS * (size // PIXELS_PER_LATENT) ** 2 + _TAR_BYTES
 
 
 def to_payload(moments: np.ndarray) -> bytes:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from dit.execution import Execution
 from dit.models.vae import VAE, Pending, images_at_once, vae_folder
 from infra.background import BackgroundWorker, one_behind, prefetch
 from infra.compiled import CompiledCode
@@ -23,8 +24,7 @@ from pipeline.identity import format_1
 from pipeline.identity.content import fingerprint, remember
 from pipeline.identity.differences import inputs
 from pipeline.identity.networks import absolute_name, known_vae
-from pipeline.planning.costs import latent_bytes
-from pipeline.planning.execution import TunedPath, choose_path
+from pipeline.planning.execution import choose_fast_path
 from pipeline.self_check.guard import SelfCheck
 from pipeline.self_check.inference import Encoder, InferenceTrial
 from pipeline.settings.images import EncodeSettings
@@ -94,26 +94,27 @@ class Encode(Job):
         source, settings, pieces = self.source, self.settings, self._pieces()
         self._check(pieces)
         todo = pieces.size_of(pieces.missing())
-        needed = todo * latent_bytes(settings.size)
+        needed = todo * latents.example_bytes(settings.size)
         pieces.output.check_space(needed, "encoding")
         hardware = machines.hardware
         mixed = settings.precision == "mixed" and (hardware.kind == "cuda" or hardware.has_fast_bf16)
         batch = max(1, (settings.batch or images_at_once(settings.size, hardware.kind)) // latents.VIEWS)
         probe = Encoder(latents.VIEWS * min(batch, len(pieces.indices(0))), settings.vae, settings.size)
-        trial = InferenceTrial((probe,), "bf16" if mixed else "fp32", len(pieces))
-        check = SelfCheck(settings, choose_path(settings, hardware), machines, trial)
+        trial = InferenceTrial((probe,), len(pieces))
+        execution = replace(choose_fast_path(settings, hardware), precision="bf16" if mixed else "fp32")
+        check = SelfCheck(settings, execution, machines, trial)
         names = [source.classes[label] for label in sorted({entry.label for entry in source.entries})]
         say(
             f"Encoding {todo:,} images at {settings.size} px from {source.location} into {self.out} "
             f"({needed / 1e6:,.0f} MB).\n"
             f"Classes with images: {len(names):,} ({'; '.join(names[:3])}{'; ...' * (len(names) > 3)})."
         )
-        return Plan(pieces.output.settings, partial(self._encode, check, mixed, batch))
+        return Plan(pieces.output.settings, partial(self._encode, check, batch))
 
-    def _encode(self, check: SelfCheck, mixed: bool, batch: int, launcher: Launcher) -> None:
+    def _encode(self, check: SelfCheck, batch: int, launcher: Launcher) -> None:
         pieces = self._pieces()  # anew, as the VAE may have been downloaded since the plan
         source = replace(self.source, upright=pieces.output.settings["upright"])
-        check.make(launcher, pieces, _Encoder(source, self.settings, pieces, mixed, batch).run, self._finish)
+        check.make(launcher, pieces, _Encoder(source, self.settings, pieces, batch).run, self._finish)
 
     def _pieces(self) -> Pieces:
         vae, kept = known_vae(self.settings.vae), format_1.kept_by_latents(stored_settings(self.out, "latents"))
@@ -155,23 +156,21 @@ class _Encoder:
     source: Source
     settings: EncodeSettings
     pieces: Pieces
-    mixed: bool
     batch: int
     _digests: dict[int, bytes] = field(default_factory=dict)
 
-    def run(self, path: TunedPath, missing: list[int], guard: Guard, rank: Rank) -> None:
+    def run(self, execution: Execution, missing: list[int], guard: Guard, rank: Rank) -> None:
         settings, mine, keys = self.settings, rank.share(missing), self.source.keys()
         indices = [index for piece in mine for index in self.pieces.indices(piece)]
         if not settings.skip_unreadable and (unreadable := self.source.unreadable(indices, show=rank.is_leader)):
             raise _refusal(unreadable)
-        tuning, batch = path.tuning(), self.batch
-        scale = self.pieces.output.settings["scale"]
-        vae = VAE(settings.vae, scale, rank.device, mixed=self.mixed, tuning=tuning, batch=settings.batch)
+        batch, scale = self.batch, self.pieces.output.settings["scale"]
+        vae = VAE(settings.vae, scale, rank.device, execution, batch=settings.batch)
         threads = _S3_REQUESTS_AT_ONCE if self.source.is_remote else min(rank.cores, 16)
         decoded = prefetch(self._decode, indices, threads=threads, depth=4 * batch + 16)
 
-        work = (settings.size, batch, self.mixed, tuning)
-        compiled = CompiledCode(compiled_folder(), work, rank, enabled=tuning.compile)
+        work = (settings.size, batch, execution)
+        compiled = CompiledCode(compiled_folder(), work, rank, enabled=execution.compile)
         with BackgroundWorker() as writer, rank.progress("Images", len(indices)) as advance:
             for piece in mine:
                 own, examples, skipped = self.pieces.indices(piece), [], []

@@ -22,8 +22,8 @@ from pipeline.folders.weights import Weights
 from pipeline.identity.content import file_sha256, fingerprint
 from pipeline.identity.differences import inputs
 from pipeline.identity.networks import vae_identity
-from pipeline.sampling.decoders import fetch_decoder, own_vae
 from pipeline.sources import imagenet
+from pipeline.tasks.images.decoders import fetch_decoder, own_vae
 
 _CODE = Path(diffusers_form.__file__).with_name("exact_dit.py")
 _SCHEDULE = {"num_train_timesteps": 1000, "beta_start": 1e-4, "beta_end": 0.02, "beta_schedule": "linear"}
@@ -43,7 +43,7 @@ def export(weights: Weights, out: Location, dry_run: bool) -> None:
     if dry_run:
         return say(f"Would export {weights.file} to {out}.")
     fetch_decoder(vae_name)
-    vae, model, output = vae_folder(vae_name), weights.load(), _output(weights, vae_name, out)
+    vae, model, output = vae_folder(vae_name), weights.load().model, _output(weights, vae_name, out)
     tensors = diffusers_form.export(model.config, model.state_dict())
     vae_config = json.loads((vae / "config.json").read_bytes()) | {"scaling_factor": described.latents.scale}
     writers: dict[str, Callable[[Path], object]] = {

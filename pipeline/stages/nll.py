@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from dit.execution import Tuning
+from dit.components import Extension
+from dit.execution import Execution
 from dit.models.langdit_config import LangDiTConfig
-from dit.objectives.langflow import likelihood as langflow
-from dit.objectives.plaid import loss as plaid
+from dit.objectives.base import objective_of
+from dit.objectives.text import TextObjective
 from dit.randomness import RowRandom
 from infra.errors import UserError
 from infra.launch.jobs import Machines, Plan
@@ -26,7 +27,6 @@ from pipeline.shards.format import ShardManifest
 from pipeline.shards.tokens import Sequences
 from pipeline.stages.scoring import Question, Scoring
 
-_DEFAULT_STEPS = {"langflow": 128, "plaid": 32}
 _TOKENS_AT_ONCE = {"cuda": 4096, "cpu": 1024}
 _FEWEST_TRUSTED_STEPS = 32
 _COARSE = f"With fewer than {_FEWEST_TRUSTED_STEPS} steps the solver's error can be large, and of either sign."
@@ -41,6 +41,7 @@ class Likelihood(Scoring):
 
     data: Location
     settings: NllSettings
+    extensions: tuple[Extension, ...] = ()
 
     @property
     def request(self) -> dict[str, Any]:
@@ -50,11 +51,14 @@ class Likelihood(Scoring):
         return Plan(self._resolve()[-1], self.answer)
 
     def _resolve(self) -> tuple[Weights, ShardManifest, Sequences, dict[str, Any]]:
-        settings, weights = self.settings, identify(self.out, self.settings.step, self.settings.ema)
+        settings, weights = (
+            self.settings,
+            identify(self.out, self.settings.step, self.settings.ema, None, self.extensions),
+        )
         config, trained = weights.description.model, weights.description.tokens
-        if not isinstance(config, LangDiTConfig):
+        if not isinstance(config, LangDiTConfig) or not issubclass(objective := objective_of(config), TextObjective):
             raise UserError(f"{self.out} is an image model, and `dit nll` is for text.")
-        if config.formulation == "plaid" and settings.mode != "total":
+        if not objective.likelihood_has_modes and settings.mode != "total":
             raise UserError("--mode is for LangFlow's ODE. Plaid has one bound, so leave it out.")
         shards = ShardManifest.read(self.data, "tokens")
         made = shards.settings
@@ -73,8 +77,8 @@ class Likelihood(Scoring):
             )
         protocol = {
             "formulation": config.formulation,
-            "mode": settings.mode if config.formulation == "langflow" else None,
-            "steps": settings.steps or _DEFAULT_STEPS[config.formulation],
+            "mode": settings.mode if objective.likelihood_has_modes else None,
+            "steps": settings.steps or objective.likelihood_steps,
             "count": min(settings.count, len(sequences)),
             "length": length,
             "packing": packing,
@@ -109,21 +113,15 @@ class Likelihood(Scoring):
 
 
 def _measure(weights: Weights, tokens: np.ndarray, protocol: dict, batch: int | None, rank: Rank) -> list[float]:
-    """In float32 throughout."""
+    """It computes in float32 throughout."""
     device, steps, nats = rank.device, protocol["steps"], []
-    model = prepare_for_sampling(weights.load(), device, torch.float32, Tuning())
+    loaded = weights.load()
+    model, objective = prepare_for_sampling(loaded.model, device, Execution()), loaded.objective.to(device)
     model.time_embedding.register_forward_hook(lambda *_: gauges.note_activity())  # a batch can take many minutes
     mine = torch.tensor(rank.share(range(len(tokens))))
     with rank.progress("Sequences", len(mine)) as advance:
         for rows in mine.split(batch or max(1, _TOKENS_AT_ONCE[device.type] // protocol["length"])):
-            given = (
-                model,
-                torch.from_numpy(tokens)[rows].to(device),
-                RowRandom.of(rows.to(device), "nll", protocol["seed"]),
-            )
-            if protocol["mode"]:
-                nats += langflow.negative_log_likelihood(*given, steps, protocol["mode"]).tolist()
-            else:
-                nats += plaid.negative_log_likelihood(*given, steps).tolist()
+            given, random = torch.from_numpy(tokens)[rows], RowRandom.of(rows.to(device), "nll", protocol["seed"])
+            nats += objective.negative_log_likelihood(model, given.to(device), random, steps, protocol["mode"]).tolist()
             advance(len(rows))
     return nats

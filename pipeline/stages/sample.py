@@ -1,13 +1,13 @@
 """Weights to sample shards, a preview and, on request, ADM's .npz."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
 
 import torch
 
-from dit.models.langdit_config import LangDiTConfig
+from dit.execution import Execution, Precision
 from dit.weights import native
 from infra.background import BackgroundWorker
 from infra.compiled import CompiledCode
@@ -22,20 +22,19 @@ from pipeline.folders.manifests import MANIFEST, FileRecord, verify
 from pipeline.folders.output import HOW_COMPUTED, Output, stored_settings
 from pipeline.folders.weights import Weights, identify, prepare_for_sampling
 from pipeline.identity.content import file_sha256
-from pipeline.planning.costs import evaluation_gflops
-from pipeline.planning.execution import DTYPES, TunedPath, check_precision, choose_path, choose_precision
+from pipeline.planning.costs import Cost
+from pipeline.planning.execution import check_precision, choose_fast_path, choose_precision
 from pipeline.results.titles import describe_sampling
-from pipeline.sampling.images import Images
-from pipeline.sampling.medium import Medium
-from pipeline.sampling.text import Text
 from pipeline.self_check.guard import SelfCheck
 from pipeline.self_check.inference import InferenceTrial
-from pipeline.settings.execution import Precision
+from pipeline.settings.extensions import Extensible
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.site import compiled_folder
 from pipeline.shards.format import Example
 from pipeline.shards.images import NPZ
 from pipeline.shards.pieces import Guard, Pieces, count_receipts
+from pipeline.tasks import task_of
+from pipeline.tasks.base import Generator
 
 _MAY_CHANGE = ("weights.location", "protocol", "npz", *HOW_COMPUTED)
 
@@ -51,86 +50,93 @@ def pin_step(model: Location, out: Location, settings: SampleSettings) -> Sample
     return settings.model_copy(update={"step": step})
 
 
+def evaluation_gflops(generator: Generator, cost: Cost, settings: SampleSettings) -> float:
+    sampling = cost.sampling_gflops(settings, generator.sampler(settings).calls_per_step)
+    return settings.count * (sampling + generator.decoding_gflops())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sample(Job):
     stage = "sample"
 
     model: Location
     settings: SampleSettings
+    extensions: Extensible = field(default_factory=Extensible)
     foreseen_downloads: list | None = field(default=None, repr=False)
-    """For when the weights, which name their decoder, may not exist yet."""
+    """These stand in while the weights, which name their decoder, may not exist yet."""
 
     @property
     def piece_count(self) -> int:
         return -(-self.settings.count // self.settings.shard_size)
 
-    @property
-    def makes_text(self) -> bool:
-        return isinstance(self._weights.description.model, LangDiTConfig)
-
     def progress(self) -> int:
         return count_receipts(self.out)
 
     def downloads(self) -> list:
-        return [self._medium.download(self.settings)] if self.foreseen_downloads is None else self.foreseen_downloads
+        return [self.generator.download(self.settings)] if self.foreseen_downloads is None else self.foreseen_downloads
 
     def finished(self) -> str | None:
         if not (self.out / MANIFEST).is_file():
             return None
         settings, pieces = self._resolve("fp32")
-        if pieces.is_complete() and self._medium.exports(settings).keys() <= pieces.records().keys():
+        if pieces.is_complete() and self.generator.exports(settings).keys() <= pieces.records().keys():
             return f"{self.out} is already complete, with {settings.count:,} samples.{pieces.output.code_changes()}"
         return None
 
     def plan(self, machines: Machines) -> Plan:
-        medium, (settings, pieces) = self._medium, self._resolve(choose_precision(None, machines.hardware))
-        if departures := ", ".join(medium.departures(self.settings)):
+        generator, (settings, pieces) = self.generator, self._resolve(choose_precision(None, machines.hardware))
+        if departures := ", ".join(generator.departures(self.settings)):
             say(f"These samples will not be labelled {self.settings.protocol}: they differ from it in {departures}.")
         todo = pieces.size_of(pieces.missing())
-        pieces.output.check_space(medium.bytes_needed(settings, todo), "sampling")
-        config = medium.description.model
-        check_precision(settings.precision, config.width, machines.hardware)
-        path = choose_path(settings, machines.hardware, evaluation_gflops(config, settings))
-        batch = settings.batch or medium.batch(settings, machines.hardware.kind)
-        probes = medium.probes(settings, min(batch, len(pieces.indices(0))))
-        check = SelfCheck(settings, path, machines, InferenceTrial(probes, settings.precision or "fp32", len(pieces)))
+        pieces.output.check_space(generator.bytes_needed(settings, todo), "sampling")
+        config, precision = generator.config, settings.precision or "fp32"
+        check_precision(precision, config.width, machines.hardware)
+        gflops = evaluation_gflops(generator, Cost.of(config), settings)
+        execution = replace(choose_fast_path(settings, machines.hardware, gflops), precision=precision)
+        batch = settings.batch or generator.batch(settings, machines.hardware.kind)
+        probes = generator.probes(settings, min(batch, len(pieces.indices(0))))
+        check = SelfCheck(settings, execution, machines, InferenceTrial(probes, len(pieces), self._weights.extensions))
         how = f"{describe_sampling(pieces.output.settings)}, {settings.precision}"
-        work = f"Sampling {todo:,} {medium.noun} from {self._weights.file}: {how}."
-        say(work if todo else f"Writing {' and '.join(medium.exports(settings))}.")
-        return Plan(pieces.output.settings, partial(self._sample, check, settings.precision or "fp32", batch))
+        work = f"Sampling {todo:,} {generator.noun} from {self._weights.file}: {how}."
+        say(work if todo else f"Writing {' and '.join(generator.exports(settings))}.")
+        return Plan(pieces.output.settings, partial(self._sample, check, precision, batch))
 
     def _sample(self, check: SelfCheck, precision: Precision, batch: int, launcher: Launcher) -> None:
         settings, pieces = self._resolve(precision)  # anew, as the decoder may have been downloaded since the plan
-        self._medium.warn(settings)
+        self.generator.warn(settings)
         check.make(
-            launcher, pieces, partial(_sample, self._weights, self._medium, settings, batch, pieces), self._finish
+            launcher, pieces, partial(_sample, self._weights, self.generator, settings, batch, pieces), self._finish
         )
 
     @cached_property
     def _weights(self) -> Weights:
-        return identify(self.model, self.settings.step, self.settings.ema, self.settings.heads)
+        return identify(
+            self.model, self.settings.step, self.settings.ema, self.settings.heads, self.extensions.extensions
+        )
 
     @property
-    def _medium(self) -> Medium:
-        return (Text if self.makes_text else Images)(self._weights.description)
+    def generator(self) -> Generator:
+        description, files = self._weights.description, {"extensions": self._weights.extensions}
+        return task_of(description.model).generator(description, self.extensions.model_copy(update=files))
 
     def _resolve(self, default_precision: Precision) -> tuple[SampleSettings, Pieces]:
         """A folder that has samples keeps to their precision, whatever device goes on with it."""
-        medium, weights = self._medium, self._weights
-        stored = stored_settings(self.out, medium.kind) or {}
+        generator, weights = self.generator, self._weights
+        generator.check(self.settings)
+        stored = stored_settings(self.out, generator.kind) or {}
         chosen = {
             "precision": self.settings.precision or stored.get("precision", default_precision),
-            "protocol": None if medium.departures(self.settings) else self.settings.protocol,
+            "protocol": None if generator.departures(self.settings) else self.settings.protocol,
         }
-        settings = medium.resolve(self.settings).model_copy(update=chosen)
+        settings = generator.resolve(self.settings).model_copy(update=chosen)
         source = {"weights": weights.named, "model": weights.description.model.model_dump(mode="json")}
         idle = ("guided_channels", "guidance_interval") if settings.guidance == 1 else ()
-        output = Output(self.out, medium.kind, medium.recorded(settings) | source, _MAY_CHANGE + idle)
+        output = Output(self.out, generator.kind, generator.recorded(settings) | source, _MAY_CHANGE + idle)
         (pieces := Pieces(output, settings.count, settings.shard_size)).check()
         return settings, pieces
 
     def _finish(self, pieces: Pieces, lease: Lease) -> None:
-        manifest, exports = pieces.assemble(), self._medium.exports(self.settings)
+        manifest, exports = pieces.assemble(), self.generator.exports(self.settings)
         verify(self.out, manifest.files, manifest.remedy, checksum=True)
         exported = {name: record for name, record in pieces.records().items() if name == NPZ}
         for name, export in exports.items():
@@ -150,22 +156,23 @@ class Sample(Job):
             raise UserError(f"{file} is not as dit-suite wrote it. Move it away, and run this again.")
 
 
+@torch.no_grad()
 def _sample(
     weights: Weights,
-    medium: Medium,
+    generator: Generator,
     settings: SampleSettings,
     batch: int,
     pieces: Pieces,
-    path: TunedPath,
+    execution: Execution,
     missing: list[int],
     guard: Guard,
     rank: Rank,
 ) -> None:
-    device, mine, tuning = rank.device, rank.share(missing), path.tuning(settings.precision)
-    model = prepare_for_sampling(weights.load(), device, DTYPES[settings.precision or "fp32"], tuning)
-    make = medium.maker(model, settings, device)
-    work = (model.config, tuning, settings.precision, batch, settings.guidance == 1)
-    compiled = CompiledCode(compiled_folder(), work, rank, enabled=tuning.compile)
+    device, mine, loaded = rank.device, rank.share(missing), weights.load()
+    model = prepare_for_sampling(loaded.model, device, execution)
+    make = generator.maker(model, generator.create_sampler(settings, loaded.objective.to(device)), settings, device)
+    work = (model.config, execution, batch, settings.guidance == 1)
+    compiled = CompiledCode(compiled_folder(), work, rank, enabled=execution.compile)
     with BackgroundWorker() as writer, rank.progress("Samples", pieces.size_of(mine)) as advance:
         for piece in mine:
             made: list[Iterable[Example]] = []

@@ -1,1 +1,1 @@
-"""Many trials from one file. Nothing here imports torch, so a dry run answers at once."""
+"""Many trials from one file."""

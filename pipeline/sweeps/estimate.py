@@ -7,12 +7,12 @@ from dit.weights.native import checkpoints
 from infra.telemetry.terminal import table
 from pipeline.folders.manifests import MANIFEST
 from pipeline.folders.output import Output, run_output, stored_settings
-from pipeline.planning import costs
 from pipeline.planning.trials import Evaluation
-from pipeline.results.paper import IMAGENET_IMAGES
 from pipeline.results.scores import scores_in
 from pipeline.settings.idle import idle_in_a_run
+from pipeline.stages.sample import evaluation_gflops
 from pipeline.sweeps.sweep import Member, Sweep
+from pipeline.tasks import task_of
 
 _FLOPS_PER_GFLOP = 2e9  # the paper counts a multiply-add as one
 _SAMPLING = {"count", "steps", "guidance", "guidance_interval", "temperature", "seed", "labels", "shard_size"}
@@ -50,22 +50,20 @@ def estimate(sweep: Sweep, tflops: float) -> str:
 
 
 def _jobs(sweep: Sweep) -> Iterator[_Work]:
-    size, is_encoded = sweep.recipe.encode.size, (sweep.data / MANIFEST).is_file()
-    if any(member.trial.trains for member in sweep.members) and not is_encoded:
-        # Counting another source would take as long as listing it.
-        images = 0 if sweep.recipe.source or sweep.recipe.is_text else IMAGENET_IMAGES
-        title = f"make {sweep.data}" + ("" if images else " (not estimated)")
-        yield _Work(title, None, costs.encoding_gflops(size, images), images * costs.latent_bytes(size))
+    if any(member.trial.trains for member in sweep.members) and not (sweep.data / MANIFEST).is_file():
+        gflops, size = task_of(sweep.recipe).preparation_cost(sweep.recipe)
+        yield _Work(f"make {sweep.data}" + ("" if size else " (not estimated)"), None, gflops, size)
     for member in sweep.largest_first():
-        trial, model, train = member.trial, member.model, member.trial.recipe.train
+        trial, cost, train = member.trial, member.cost, member.trial.recipe.train
         if trial.trains:
-            stored = train.keep_checkpoints * costs.checkpoint_bytes(model) + costs.snapshot_bytes(model, train, 0)
-            is_done = _is_trained(member, is_encoded)
-            yield _Work(f"train {trial.name}", model.gflops, member.training_gflops, stored, is_done)
+            stored = train.keep_checkpoints * cost.checkpoint_bytes + cost.snapshot_bytes(train, 0)
+            is_done = _is_trained(member, (sweep.data / MANIFEST).is_file())
+            yield _Work(f"train {trial.name}", cost.gflops, member.training_gflops, stored, is_done)
         for each in trial.evaluations:
-            count, gflops = each.settings.count, costs.evaluation_gflops(model, each.settings)
-            stored = costs.sample_bytes(model, count, count * each.settings.npz)
-            yield _Work(f"sample and score {trial.name} {each.name}", model.gflops, gflops, stored, _is_scored(each))
+            generator = task_of(member.model).foreseen_generator(each.scorings[0], member.model)
+            gflops = evaluation_gflops(generator, cost, each.settings)
+            stored = generator.bytes_needed(each.settings, each.settings.count)
+            yield _Work(f"sample and score {trial.name} {each.name}", cost.gflops, gflops, stored, _is_scored(each))
 
 
 def _is_trained(member: Member, is_encoded: bool) -> bool:

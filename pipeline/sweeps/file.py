@@ -21,9 +21,9 @@ _SCORING = ("fid.", "genppl.")
 
 class SweepFile(RecipeFile):
     trials: Any = None
-    """Changes to `model`, `langdit` and `train`: a grid of `setting: [values]`, or a list of mappings."""
+    """Changes to `model`, `langdit`, `train` and `components`: a grid of `setting: [values]`, or a list of mappings."""
     evaluations: Any = None
-    """Changes to `sample`, `fid` and `genppl`, in the same two forms."""
+    """Changes to `sample`, `fid`, `genppl` and `components`, in the same two forms."""
     runs: list[AnyPath] = []  # noqa: RUF012
     """Existing runs or sweeps, to evaluate without training."""
     out: AnyPath | None = None

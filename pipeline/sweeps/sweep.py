@@ -8,47 +8,51 @@ from typing import Any, Self
 
 from pydantic_core import to_jsonable_python
 
-from dit.models.config import DiTConfig
-from dit.weights.native import GPT2_VOCABULARY, checkpoints
+from dit.errors import ComponentError
+from dit.models.config import ModelConfig
+from dit.weights.native import checkpoints
 from infra.background import prefetch
 from infra.errors import UserError
 from infra.storage.files import Location, locate, read_json
+from pipeline.folders.extensions import with_trusted
 from pipeline.folders.manifests import MANIFEST
 from pipeline.folders.output import RUN, SAMPLES
 from pipeline.identity.differences import flatten
-from pipeline.planning import costs
+from pipeline.planning.costs import Cost
 from pipeline.planning.trials import Trial, Variant, evaluations, to_train
 from pipeline.results.runs import Run, find_runs
 from pipeline.settings.base import read_settings
 from pipeline.settings.recipe import PACKAGED, Recipe, combine, recipe_layers, refuse_idle, resolve
 from pipeline.settings.site import Site
-from pipeline.shards.format import ShardManifest
 from pipeline.sweeps.file import Change, SweepFile, changes, folder_name
-from pipeline.text.tokenizer import check_tokenizer
+from pipeline.tasks import task_of
 
-_IMAGENET_CLASSES = 1000
-_TRIAL_SECTIONS, _EVALUATION_SECTIONS = ("model", "langdit", "train"), ("sample", "fid", "genppl")
+_TRIAL_SECTIONS, _EVALUATION_SECTIONS = (
+    ("model", "langdit", "train", "components"),
+    ("sample", "fid", "genppl", "components"),
+)
 
 
 @dataclass(frozen=True)
 class Member:
     trial: Trial
     folder: Location
-    model: costs.Config
+    model: ModelConfig
+    cost: Cost
     changes: dict[str, Any] = field(default_factory=dict)
     """Its entry among the trials, by dotted name."""
 
     @property
     def training_gflops(self) -> float:
         train = self.trial.recipe.train
-        return costs.training_gflops(self.model, train, train.steps) if self.trial.trains else 0
+        return self.cost.training_gflops(train, train.steps) if self.trial.trains else 0
 
 
 @dataclass(frozen=True)
 class Sweep:
     file: SweepFile
     recipe: Recipe
-    """The first trial's."""
+    """The first trial's recipe."""
     out: Location
     data: Location
     members: list[Member]
@@ -62,7 +66,10 @@ class Sweep:
         # Trials share their shards, so the first one's settings for those are all's.
         recipe = combine(site, [*base, *(change.layer for change in to_run[:1]), flags])
         out = out or file.out or site.runs / path.stem
-        data = data or file.data or (out / recipe.shards_name if recipe.source else recipe.site_shards(site, None))
+        task = task_of(recipe)
+        data = (
+            data or file.data or (out / task.shards_kind if recipe.source else task.default_shards(recipe, site, None))
+        )
         ways = changes(file.evaluations, "evaluations", _EVALUATION_SECTIONS, path, flags)
         longest = max((combine(site, [*base, change.layer, flags]).train.steps for change in to_run), default=0)
 
@@ -77,17 +84,13 @@ class Sweep:
                 way for way in variants(change.layer) if not own.train.steps < (way.recipe.sample.step or 0) <= longest
             ]
             try:
-                model = _model(own, shards)
+                model = task.likely_config(own, data)
                 trial = to_train(name, own, wanted, data, folder / RUN, folder / SAMPLES)
                 trial.check(model)
-            except UserError as error:
+            except (UserError, ComponentError) as error:
                 raise UserError(f"{path}, trial {name}: {error}") from None
-            return Member(trial, folder, model, flatten(to_jsonable_python(change.layer)))
+            return Member(trial, folder, model, Cost.of(model, own.train), flatten(to_jsonable_python(change.layer)))
 
-        exists = to_run and (data / MANIFEST).is_file()
-        shards = ShardManifest.read(data, "tokens" if recipe.is_text else "latents") if exists else None
-        if shards and recipe.is_text:
-            check_tokenizer(recipe.tokenize.tokenizer, data, shards.settings)
         members = list(prefetch(trained, to_run, threads=8, depth=16))
         for entry in file.runs:
             for run in find_runs(_among_runs(entry, site)):
@@ -99,11 +102,11 @@ class Sweep:
         return cls(file, recipe, out, data, members)
 
     def largest_first(self) -> list[Member]:
-        return sorted(self.members, key=lambda member: (member.training_gflops, member.model.gflops), reverse=True)
+        return sorted(self.members, key=lambda member: (member.training_gflops, member.cost.gflops), reverse=True)
 
 
 def recipes_in(name: str, site: Site, flags: dict[str, Any]) -> list[Recipe]:
-    """Of a recipe, or of every trial and evaluation of a sweep. It reads no shards or runs."""
+    """Return a recipe, or every trial and evaluation of a sweep. It reads no shards or runs."""
     path = Path(name).expanduser()
     if name in PACKAGED or not path.is_file():
         return [resolve(site, name, flags)]
@@ -126,30 +129,19 @@ def _among_runs(entry: Location, site: Site) -> Location:
     return entry if entry.exists() else in_site
 
 
-def _model(recipe: Recipe, shards: ShardManifest | None) -> costs.Config:
-    """Without shards it is a guess, which only orders and estimates the work."""
-    if recipe.is_text:
-        guess = recipe.langdit.vocabulary or GPT2_VOCABULARY
-        return recipe.langdit.config(shards.settings["vocabulary"] if shards else guess)
-    classes = len(shards.classes or ()) if shards else recipe.model.classes or _IMAGENET_CLASSES
-    return recipe.model.config(recipe.encode.size, classes)
-
-
 def _existing(run: Run, name: str, folder: Location, variants: Callable[..., list[Variant]]) -> Member:
     """A run without the checkpoint fails in its own jobs, so that it does not hold up the others."""
     if run.settings is None:
         raise UserError(f"{run.folder} has not started training, so there is nothing to evaluate yet.")
     model, newest = run.model, _lasting_step(run.folder) or run.settings["train"]["steps"]
-    if isinstance(model, DiTConfig):
-        ways = variants({"encode": {"size": model.image_size}})
-    else:
-        ways = variants({"langdit": {"formulation": model.formulation}})
+    files = {"extensions": with_trusted(model, ())}
+    ways = variants(task_of(model).layer_of(model) | files)
     data, wanted = locate(run.settings["data"]["location"]), evaluations(ways, [newest], folder / SAMPLES)
-    return Member(Trial(name, ways[0].recipe, data, run.folder, wanted, trains=False), folder, model)
+    return Member(Trial(name, ways[0].recipe, data, run.folder, wanted, trains=False), folder, model, run.cost)
 
 
 def _lasting_step(run: Location) -> int | None:
-    """The newest snapshot, if there is one. A live run would prune any other checkpoint before its jobs had started."""
+    """Return the newest snapshot, if there is one. A live run would prune any other checkpoint before its jobs had started."""
     saved = checkpoints(run)
     snapshots = (step for step in reversed(saved) if read_json(saved[step] / MANIFEST, {}).get("snapshot"))
     return next(snapshots, max(saved, default=None))

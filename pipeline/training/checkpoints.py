@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -39,6 +40,7 @@ class CheckpointManifest(Manifest, frozen=True):
     """Adam's count: the steps that were not skipped."""
     snapshot: bool
     extra: dict[str, list[float]] = {}  # noqa: RUF012
+    """Older checkpoints keep the objective's buffers here, and not among the weights."""
 
 
 def read_manifest(folder: Location) -> CheckpointManifest:
@@ -94,7 +96,6 @@ def save(
             step=step,
             updates=state.updates,
             snapshot=snapshot,
-            extra=dict(state.extra),
         ).write(folder)
     except Fault as fault:
         if not lease.is_held():
@@ -133,7 +134,7 @@ def check_belong(output: Output) -> None:
 
 
 def check_weights(run: Location, step: int) -> None:
-    """A quick look. Only a resume needs the rest of the checkpoint."""
+    """Check only the EMA weights, and quickly. Only a resume needs the rest of the checkpoint."""
     folder = checkpoint_folder(run, step)
     files = [file for file in read_manifest(folder).files if file.name == _SNAPSHOT_FILE]
     verify(folder, files, _remedy(folder), checksum=False)
@@ -161,7 +162,7 @@ def _whole(run: Location) -> list[int]:
 
 
 def load(run: Location, step: int, rank: Rank) -> State:
-    """A collective. From S3, one rank of each node downloads it for the others."""
+    """All ranks must call this. From S3, one rank of each node downloads it for the others."""
     folder = checkpoint_folder(run, step)
     manifest = read_manifest(folder)
     if isinstance(folder, Path):
@@ -184,7 +185,9 @@ def load(run: Location, step: int, rank: Rank) -> State:
 
 
 def _read(folder: Path, manifest: CheckpointManifest) -> State:
-    return State({part: load_file(folder / f"{part}.safetensors") for part in PARTS}, manifest.updates, manifest.extra)
+    parts = {part: load_file(folder / f"{part}.safetensors") for part in PARTS}
+    parts["raw"] |= {f"objective.{name}": torch.tensor(x, dtype=torch.float64) for name, x in manifest.extra.items()}
+    return State(parts, manifest.updates)
 
 
 def prune(run: Location, keep: int) -> None:

@@ -2,19 +2,17 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
-from torch import Tensor
-
+from dit.components import Extension
 from dit.errors import WeightsError
-from dit.models.base import Transformer
 from dit.models.config import SIZES
 from dit.weights.native import Description, checkpoints, weights_file
 from infra.errors import UserError
 from infra.storage.files import Location
 from pipeline.folders.weights import Weights, fetched, identify
 from pipeline.identity.content import file_sha256
-from pipeline.identity.differences import differences
+from pipeline.identity.differences import differences, flatten
 from pipeline.training import ledger
 
 _MAY_DIFFER = {"classes", "latent_size", "length", "dropout"}
@@ -43,14 +41,14 @@ class Initial:
     summary: str
 
     @classmethod
-    def of(cls, location: Location, wanted: Description) -> Self:
+    def of(cls, location: Location, wanted: Description, extensions: tuple[Extension, ...] = ()) -> Self:
         # At one of the paper's widths, an authors' file implies its heads.
         is_papers = any(size.width == wanted.model.width for size in SIZES.values())
-        weights = identify(fetched(location), step=None, ema=True, heads=None if is_papers else wanted.model.heads)
+        weights = identify(fetched(location), None, True, None if is_papers else wanted.model.heads, extensions)
         found = weights.description
-        if type(found.model) is not type(wanted.model):
+        if found.model.task != wanted.model.task:
             raise UserError(f"{location} and the recipe are not both for images, or both for text.")
-        theirs, ours = (each.model.model_dump(mode="json") for each in (found, wanted))
+        theirs, ours = (flatten(each.model.model_dump(mode="json")) for each in (found, wanted))
         if listed := "; ".join(differences(theirs, ours, _MAY_DIFFER)):
             raise UserError(f"{location} does not fit the recipe's model: {listed}. Change the recipe to match.")
         if (
@@ -74,11 +72,12 @@ class Initial:
             summary += f" It was trained on latents of {found.latents.vae}, and these are of {wanted.latents.vae}."
         return cls(weights, has_other_classes, summary)
 
-    def load_into(self, model: Transformer) -> None:
+    def load_into(self, model: Any) -> None:
         """A new class starts near the null class, so the network first takes it for an image of any kind."""
-        state: dict[str, Tensor] = self.weights.load().state_dict()
+        loaded = self.weights.load()
+        state = loaded.model.state_dict() | dict(loaded.objective.named_parameters("objective"))
         if self.has_other_classes:
             null, fresh = state[_CLASS_TABLE][-1], model.state_dict()[_CLASS_TABLE]
             state[_CLASS_TABLE] = fresh + null
             state[_CLASS_TABLE][-1] = null
-        model.load_state_dict(state)
+        model.load_state_dict(model.state_dict() | state)

@@ -26,7 +26,7 @@ class Pace(NamedTuple):
     """What the rate counts: images or tokens."""
     units_in_a_step: int
     gflops_of_step: Callable[[int], float]
-    """In multiply-adds, each of which is two of the ceiling's operations."""
+    """It counts multiply-adds, each of which is two of the ceiling's operations."""
     ceiling_flops: float
 
 
@@ -107,7 +107,7 @@ class Monitor:
         total = f"{self._settings.steps:,}"
         say(
             f"step {step:>{len(total)},}/{total}  loss {row['loss']:.4f}  grad norm {row['grad_norm']:6.3f}  "
-            f"{rate:7,.1f} {pace.unit}/s  utilisation {row['utilisation']:3.0%}  {duration(row['seconds_left'])} left"
+            f"{rate:7,.1f} {pace.unit}/s  MFU {row['utilisation']:3.0%}  {duration(row['seconds_left'])} left"
             + "".join(f"  validation {value:.4f}" for value in validation.values())
             + (f"  ({skipped} non-finite steps skipped)" if skipped else "")
         )

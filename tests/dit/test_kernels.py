@@ -249,7 +249,7 @@ def test_every_kernel_compiles_for_an_h100_without_spilling_registers():
 @torch.no_grad()
 def test_pytorchs_private_gelu_product_is_called_only_among_the_kernels(monkeypatch):
     calls = []
-    monkeypatch.setattr(activation, "gelu_in_product", lambda *_: calls.append("private"))
+    monkeypatch.setattr(activation, "linear_gelu_fused", lambda *_: calls.append("private"))
     monkeypatch.setattr(activation, "linear", lambda x, *_: calls.append("public") or torch.ones(2))
     with FakeTensorMode():
         x = torch.empty(8, 8, dtype=torch.bfloat16, device="cuda")

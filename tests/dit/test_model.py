@@ -108,8 +108,8 @@ def test_gelu_is_the_tanh_form_and_its_custom_op_is_sound():
     a = x @ weight.T + bias
     expected = 0.5 * a * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (a + 0.044715 * a**3)))
     assert relative_error(activation.plain(a, gated=False), expected) < 1e-6
-    assert relative_error(activation.gelu_in_product(x, weight, bias), expected) < 1e-6
-    torch.library.opcheck(activation.gelu_in_product, (x, weight, bias))
+    assert relative_error(activation.linear_gelu_fused(x, weight, bias), expected) < 1e-6
+    torch.library.opcheck(activation.linear_gelu_fused, (x, weight, bias))
 
 
 @pytest.mark.parametrize("conditioning", BLOCKS)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from pipeline.training.batches import LatentBatch, Order, latent_batches
 
 from infra.errors import Fault
 from infra.launch.rank import Rank
@@ -15,7 +16,6 @@ from infra.storage import ranges
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.latents import read_moments
 from pipeline.shards.reader import ShardReader
-from pipeline.training.batches import LatentBatch, Order, latent_batches
 from tests.support import flip_byte, losses, read_shards
 
 SHAPE = (4, 4, 4)

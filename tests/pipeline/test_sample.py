@@ -7,6 +7,7 @@ import pytest
 import torch
 import yaml
 from PIL import Image
+from pipeline.sampling.images import choose_labels
 
 import dit as package
 from dit.execution import Tuning
@@ -18,7 +19,6 @@ from dit.objectives.guidance import guided
 from dit.randomness import RowRandom
 from dit.weights.native import Description, Latents
 from pipeline.folders.weights import prepare_for_sampling
-from pipeline.sampling.images import choose_labels
 from pipeline.settings.sampling import SampleSettings
 from tests.support import random_model, read_json, read_shards, relative_error
 
@@ -116,7 +116,7 @@ def test_compiled_blocks_with_the_fused_activation_share_one_graph_and_change_no
 
     model, inputs = random_model(), (torch.randn(2, 4, 4, 4), torch.tensor([3, 900]), torch.tensor([0, 5]))
     expected = model(*inputs)
-    monkeypatch.setattr("dit.models.layers.activated", lambda x, w, b, *_: activation.gelu_in_product(x, w, b))
+    monkeypatch.setattr("dit.models.layers.activated", lambda x, w, b, *_: activation.linear_gelu_fused(x, w, b))
     torch.compiler.reset()
     counters.clear()
     with torch.no_grad():

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from dit.objectives.generate_text import generate_text
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dit as package
 from dit.metrics import genppl
-from dit.objectives.generate_text import generate_text
 from dit.randomness import RowRandom
 from pipeline.settings.site import Site
 from pipeline.sources.source import DATA

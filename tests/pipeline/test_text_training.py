@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from dit.objectives.generate_text import generate_text
 from safetensors.torch import load_file
 
 import dit as package
 from benchmarks.text_quality import shuffled_documents, unigram_nll
-from dit.objectives.generate_text import generate_text
 from dit.randomness import RowRandom
 from pipeline.folders.output import Output
 from pipeline.settings.recipe import resolve

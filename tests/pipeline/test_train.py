@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import yaml
+from pipeline.training.batches import LatentBatch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from infra.engine.flat import FlatBlock
-from pipeline.training.batches import LatentBatch
 from pipeline.training.monitor import Monitor
 from tests.support import assert_same_state, checkpoint, command_line, losses, metrics
 from tests.waiting import wait_for

@@ -6,10 +6,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from dit.objectives.ddpm.chain import TRAINING_STEPS, Chain
-from dit.objectives.guidance import Denoiser
 from dit.batch import Batch
 from dit.objectives.base import Objective, Terms
+from dit.objectives.ddpm.chain import TRAINING_STEPS, Chain
+from dit.objectives.guidance import Denoiser
 
 
 class DDPM(Objective, name="ddpm"):

@@ -43,5 +43,7 @@ class LangFlow(TextObjective, name="langflow"):
     @classmethod
     def complete_config(cls, values: dict[str, Any], settings: Any) -> dict[str, Any]:
         if values.get("code_width", settings.width) != settings.width:
-            raise ComponentError("LangFlow diffuses vectors of the model's own width, so `code_width` must be left out.")
+            raise ComponentError(
+                "LangFlow diffuses vectors of the model's own width, so `code_width` must be left out."
+            )
         return values | {"code_width": settings.width, "radius": settings.radius_scale * settings.width**0.5}

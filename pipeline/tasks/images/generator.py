@@ -6,46 +6,47 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dit.models.config import LATENT_CHANNELS, SAMPLERS, DiTConfig
+from dit.models.config import LATENT_CHANNELS, DiTConfig
 from dit.models.dit import DiT
-from dit.models.vae import VAE, Pending
-from dit.objectives.generate_latents import generate_latents
+from dit.models.vae import VAE, Pending, vae_gflops
+from dit.objectives.base import Request, Sampler
 from dit.objectives.guidance import Guidance
 from dit.randomness import RowRandom
 from dit.weights.native import Description
 from infra.background import prefetch
 from infra.devices import cpu_cores
+from infra.errors import UserError
 from pipeline.identity.differences import inputs
 from pipeline.identity.networks import PAPERS_VAES, vae_identity
-from pipeline.planning.costs import sample_bytes
-from pipeline.sampling.decoders import choose_decoder, fetch_decoder, protocols_decoder, warn_if_foreign
-from pipeline.sampling.medium import Export, Maker, Medium
 from pipeline.self_check.inference import Decoder, ImageDenoiser, Probe
 from pipeline.settings.sampling import SampleSettings
 from pipeline.shards import images
 from pipeline.shards.format import Example
+from pipeline.tasks.base import Download, Export, Generator, Maker
+from pipeline.tasks.images.decoders import choose_decoder, fetch_decoder, protocols_decoder, warn_if_foreign
 
 _PNG_THREADS = 6
 _TOKENS_AT_ONCE = {"cuda": 16384, "cpu": 2048}
 
 
-class Images(Medium):
-    kind, noun = "samples", "images"
+class ImageGenerator(Generator):
+    kind, noun, foreign = "samples", "images", ("text", "langdit-", ("temperature", "length"))
 
-    @property
-    def _config(self) -> DiTConfig:
-        assert isinstance(self.description.model, DiTConfig)
-        return self.description.model
+    def check(self, settings: SampleSettings) -> None:
+        super().check(settings)
+        classes, unseen, wanted = self.config.classes, self.description.latents.unseen_labels, settings.classes or ()
+        if settings.guidance != 1 and classes in unseen:
+            raise UserError(
+                "Guidance needs the null class, which a label dropout of 0 never trains. Use a guidance of 1."
+            )
+        if max(wanted, default=0) >= classes:
+            raise UserError(f"--classes has {max(wanted)}, but this model's labels run from 0 to {classes - 1}.")
+        if untrained := set(wanted) & set(unseen):
+            raise UserError(f"--classes has {min(untrained)}, but this model is trained on no image of that class.")
 
     def resolve(self, settings: SampleSettings) -> SampleSettings:
-        latents = self.description.latents
-        settings.check_for_images(self._config, latents.unseen_labels)
-        chosen = {
-            "decoder": choose_decoder(settings, latents),
-            "sampler": settings.sampler or SAMPLERS[self._config.objective][0],
-            "guided_channels": settings.guided_channels if settings.guidance else LATENT_CHANNELS,
-        }
-        return settings.model_copy(update=chosen)
+        channels = settings.guided_channels if settings.guidance else LATENT_CHANNELS
+        return settings.model_copy(update={"decoder": self.download(settings)[1], "guided_channels": channels})
 
     def departures(self, settings: SampleSettings) -> list[str]:
         if not (named := protocols_decoder(settings)):
@@ -55,40 +56,47 @@ class Images(Medium):
 
     def recorded(self, settings: SampleSettings) -> dict[str, Any]:
         own = settings.model_dump(mode="json", exclude={"step", "ema", "heads", "temperature", "length"})
-        return own | {"size": self._config.image_size} | inputs(decoder=vae_identity(str(settings.decoder)))
+        return (
+            own
+            | super().recorded(settings)
+            | {"size": self.config.image_size}
+            | inputs(decoder=vae_identity(str(settings.decoder)))
+        )
 
     def warn(self, settings: SampleSettings) -> None:
         warn_if_foreign(str(settings.decoder), self.description.latents)
 
     def bytes_needed(self, settings: SampleSettings, count: int) -> int:
-        return sample_bytes(self._config, count, settings.count * settings.npz)
+        return self.config.image_size**2 * (2 * count + 3 * settings.count * settings.npz)
+
+    def decoding_gflops(self) -> float:
+        return vae_gflops("decoder", self.config.image_size)
 
     def exports(self, settings: SampleSettings) -> dict[str, Export]:
         return {images.PREVIEW: images.write_preview} | ({images.NPZ: images.write_npz} if settings.npz else {})
 
-    def download(self, settings: SampleSettings) -> tuple[Any, str]:
+    def download(self, settings: SampleSettings) -> Download:
         return fetch_decoder, choose_decoder(settings, self.description.latents)
 
     def batch(self, settings: SampleSettings, device_type: str) -> int:
-        return max(1, _TOKENS_AT_ONCE[device_type] // self._config.patches)
+        return max(1, _TOKENS_AT_ONCE[device_type] // self.config.patches)
 
     def probes(self, settings: SampleSettings, batch: int) -> tuple[Probe, ...]:
         rows = batch if settings.guidance == 1 else 2 * batch
-        decoder = Decoder(batch, str(settings.decoder), self._config.image_size)
-        return ImageDenoiser(rows, self._config, settings.steps), decoder
+        decoder = Decoder(batch, str(settings.decoder), self.config.image_size)
+        return ImageDenoiser(rows, self.config, settings.steps), decoder
 
-    def maker(self, model: DiT, settings: SampleSettings, device: torch.device) -> Maker:
-        scale, mixed = self.description.latents.scale, settings.precision != "fp32"
-        vae = VAE(str(settings.decoder), scale, device, mixed=mixed, tuning=model.tuning)
+    def maker(self, model: DiT, sampler: Sampler, settings: SampleSettings, device: torch.device) -> Maker:
+        vae = VAE(str(settings.decoder), self.description.latents.scale, device, model.execution)
         guidance = Guidance(
-            settings.guidance, settings.guided_channels, self._config.classes, settings.guidance_interval
+            settings.guidance, settings.guided_channels, self.config.classes, settings.guidance_interval
         )
 
         def make(rows: Tensor) -> Iterator[Example]:
-            assert settings.sampler
             labels = choose_labels(settings, self.description, rows)
             random = RowRandom.of(rows.to(device), "sample", settings.seed)
-            latents = generate_latents(model, labels.to(device), random, settings.sampler, settings.steps, guidance)
+            request = Request(settings.steps, random, labels.to(device), guidance)
+            latents = sampler(model, random.normal("start", self.config.latent_shape), request)
             return _examples(rows, labels, vae.decode(latents))
 
         return make

@@ -1,1 +1,0 @@
-"""What each rank of `dit sample` does, for images and for text."""

@@ -1,0 +1,1 @@
+"""A DiT on latent shards, with the VAE and FID."""

@@ -1,0 +1,1 @@
+"""A LangDiT on token shards, with its tokenizer and GenPPL."""
