@@ -7,18 +7,19 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from pipeline.training.batches import Order, latent_batches
-
 from benchmarks import image_baselines as baselines
 from benchmarks import inputs
 from benchmarks.case import Case
 from benchmarks.measure import REPEATS, WARM_SHARDS, Row, Side, both, ceiling, rate, run_dit, shard_to_shard, steady
+from dit.models.counting import gflops
+from dit.models.vae import vae_gflops
+from infra.background import prefetch
 from infra.launch.rank import Rank
 from infra.telemetry.metrics import read_metrics
-from pipeline.planning import costs
-from pipeline.settings.sampling import SampleSettings
+from pipeline.settings.recipe import Recipe
+from pipeline.settings.training import TrainSettings
 from pipeline.shards.format import ShardManifest
-from pipeline.shards.reader import ShardReader
+from pipeline.tasks.images.dataset import LatentDataset
 
 SHARDS = WARM_SHARDS + REPEATS
 _SHARDS_IN_A_COUNT = 4
@@ -40,7 +41,7 @@ def train(case: Case, scratch: Path) -> Iterator[Row]:
     data, run = inputs.latent_shards(scratch / "latents", case, count=1024), scratch / "run"
     ours = partial(logged_rate, case, train_command(case, data, run), run, "images_per_second")
     sides = both(ours, partial(steady, baselines.training, case))
-    yield Row(f"Training {case.title}{', routed' * case.routed}: images", *sides, ceiling(3 * case.config.gflops))
+    yield Row(f"Training {case.title}{', routed' * case.routed}: images", *sides, ceiling(3 * gflops(case.config)))
 
 
 def sample_rate(case: Case, scratch: Path, weights: Path, shard: int, steps: int, *flags: object) -> Side:
@@ -55,7 +56,7 @@ def sample(case: Case, scratch: Path) -> Iterator[Row]:
     flags = ("--batch", case.batch, "--guidance", 1.5, "--decoder", inputs.random_vae(scratch / "vae", [4] * 4))
     ours = partial(sample_rate, case, scratch, inputs.weights(scratch, case.config), case.batch, 2 * case.steps, *flags)
     sides = both(ours, partial(steady, baselines.guided_sampling, case))
-    yield Row(f"Guided sampling {case.title}: image-steps", *sides, ceiling(2 * case.config.gflops))
+    yield Row(f"Guided sampling {case.title}: image-steps", *sides, ceiling(2 * gflops(case.config)))
 
 
 def decode(case: Case, scratch: Path) -> Iterator[Row]:
@@ -67,7 +68,7 @@ def decode(case: Case, scratch: Path) -> Iterator[Row]:
         partial(sample_rate, case, scratch, weights, shard, 2, "--decoder", vae),
         partial(steady, baselines.coding, case, vae, "decode"),
     )
-    limit = ceiling(costs.evaluation_gflops(config, SampleSettings(count=1, steps=2)))
+    limit = ceiling(2 * gflops(config) + vae_gflops("decoder", case.size))
     yield Row(f"Decoding at {case.size} px: images", ours._replace(rate=ours.rate / 2), baseline, limit)
 
 
@@ -80,7 +81,7 @@ def encode(case: Case, scratch: Path) -> Iterator[Row]:
         lambda: shard_to_shard(run_dit("encode", images, out, *flags), out, 2 * shard),
         partial(steady, baselines.coding, case, vae, "encode"),
     )
-    yield Row(f"Encoding at {case.size} px: views", ours, baseline, ceiling(costs.encoding_gflops(case.size, 1) / 2))
+    yield Row(f"Encoding at {case.size} px: views", ours, baseline, ceiling(vae_gflops("encoder", case.size)))
 
 
 def read(case: Case, scratch: Path) -> Iterator[Row]:
@@ -97,8 +98,9 @@ def _read_shuffled(case: Case, data: Path) -> float:
     steps, batch = range(1280), 32
 
     def one_pass() -> None:
-        reader = ShardReader(data, ShardManifest.read(data, "latents"))
-        for _ in latent_batches(reader, Order(len(reader), batch, 0), steps, case.config.latent_shape, Rank()):
+        recipe = Recipe(train=TrainSettings(global_batch=batch))
+        _, read = LatentDataset(data, ShardManifest.read(data, "latents"), case.config, recipe).open(Rank())
+        for _ in prefetch(read, steps, threads=4, depth=8):
             pass
 
     return rate(one_pass, len(steps) * batch)

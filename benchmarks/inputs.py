@@ -13,9 +13,10 @@ from safetensors.torch import save_file
 
 from benchmarks.case import Case
 from dit.models.building import build
+from dit.models.config import DiTConfig
+from dit.models.langdit_config import LangDiTConfig
 from dit.weights.native import DEFAULT_TOKENIZER, DEFAULT_VAE, LATENT_SCALE, METADATA_KEY, Description
 from pipeline.folders.output import Output
-from pipeline.planning.costs import Config
 from pipeline.shards import latents
 from pipeline.shards.format import Example
 from pipeline.shards.pieces import Pieces
@@ -73,7 +74,7 @@ def token_shards(folder: Path, case: Case) -> Path:
     return folder
 
 
-def weights(folder: Path, config: Config) -> Path:
+def weights(folder: Path, config: DiTConfig | LangDiTConfig) -> Path:
     model = build(config)
     for name, weight in model.named_parameters():
         if not name.startswith("schedule"):

@@ -17,7 +17,7 @@ from infra.engine.zero import PARTS, State
 from infra.launch.rank import Rank
 from infra.storage import lease
 from pipeline.folders.manifests import Stored
-from pipeline.planning.costs import checkpoint_bytes
+from pipeline.planning.costs import Cost
 from pipeline.training import checkpoints
 
 
@@ -70,6 +70,6 @@ def _rates(case: Case, folder: Path, is_ours: bool) -> tuple[float, float]:
             for name, tensor in tensors.items():
                 tensor.copy_(loaded[part][name])
 
-    description, gigabytes = Description(model=case.config, kind="ema"), checkpoint_bytes(case.config) / 1e9
+    description, gigabytes = Description(model=case.config, kind="ema"), Cost.of(case.config).checkpoint_bytes / 1e9
     with lease.hold(folder) as held:
         return rate(save, gigabytes), rate(load, gigabytes)

@@ -12,6 +12,7 @@ from benchmarks import inputs, text_baselines
 from benchmarks.case import ON_GPU, Case
 from benchmarks.measure import Row, ceiling, isolated, run_dit, whole
 from dit.metrics import precision_recall as metric
+from dit.models.counting import gflops
 from infra.devices import default_device
 from pipeline.sources.source import DATA
 
@@ -60,7 +61,7 @@ def nll(case: Case, scratch: Path) -> Iterator[Row]:
     weights, data = inputs.weights(scratch, case.text_config), inputs.token_shards(scratch / "tokens", case)
     ours = run_dit("nll", weights, data, "--count", case.text_batch, "--steps", _NLL_STEPS)
     baseline, items = isolated(text_baselines.likelihood, case, weights, _NLL_STEPS), case.text_batch * _NLL_STEPS
-    limit = ceiling(8 * case.text_config.gflops, fp32=True)
+    limit = ceiling(8 * gflops(case.text_config), fp32=True)
     yield Row(
         f"`dit nll`, {case.text_batch} sequences: sequence-steps", whole(ours, items), whole(baseline, items), limit
     )

@@ -16,6 +16,7 @@ from benchmarks import text_baselines as baselines
 from benchmarks.case import Case
 from benchmarks.images import logged_rate, sample_rate
 from benchmarks.measure import Row, both, ceiling, dit_here, rate, steady
+from dit.models.counting import gflops
 from dit.weights.native import DEFAULT_TOKENIZER
 from pipeline.settings.text import EMBEDDED_TOKENIZER
 from pipeline.shards.format import ShardManifest
@@ -31,7 +32,7 @@ def train_text(case: Case, scratch: Path) -> Iterator[Row]:
     logged = partial(logged_rate, case, command, run, "tokens_per_second")
     tokens, baseline = both(logged, partial(steady, baselines.training, case))
     ours = tokens._replace(rate=tokens.rate / config.length)
-    yield Row(f"Training {case.text_title}: sequences", ours, baseline, ceiling(3 * config.gflops))
+    yield Row(f"Training {case.text_title}: sequences", ours, baseline, ceiling(3 * gflops(config)))
 
 
 def sample_text(case: Case, scratch: Path) -> Iterator[Row]:
@@ -39,7 +40,7 @@ def sample_text(case: Case, scratch: Path) -> Iterator[Row]:
     flags = ("--batch", case.text_batch, "--decoder", EMBEDDED_TOKENIZER)
     ours = partial(sample_rate, case, scratch, weights, case.text_batch, 4 * case.steps, *flags)
     sides = both(ours, partial(steady, baselines.sampling, case))
-    yield Row(f"Sampling {case.text_title}: sequence-calls", *sides, ceiling(case.text_config.gflops))
+    yield Row(f"Sampling {case.text_title}: sequence-calls", *sides, ceiling(gflops(case.text_config)))
 
 
 def tokenize(case: Case, scratch: Path) -> Iterator[Row]:

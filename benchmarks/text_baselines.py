@@ -12,8 +12,8 @@ from torch.nn import functional as F
 import dit
 from benchmarks.case import Case
 from benchmarks.measure import autocast, rate
+from dit.models.building import build
 from dit.models.embeddings import rotation
-from dit.models.langdit import LangDiT
 from dit.models.logits import Logits
 from dit.models.schedules import alpha_sigma
 from dit.objectives.langflow.likelihood import negative_log_likelihood
@@ -26,7 +26,7 @@ class _Plain(nn.Module):
 
     def __init__(self, case: Case) -> None:
         super().__init__()
-        self.model = LangDiT(case.text_config)
+        self.model = build(case.text_config)
         for weight in self.parameters():
             nn.init.normal_(weight, std=0.02)  # products of zeros draw less power, and run faster
         for block in self.model.blocks:

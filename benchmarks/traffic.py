@@ -14,9 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.case import Case
+from dit.execution import Execution
+from dit.models.counting import parameters
 from dit.models.dit import DiT
 from infra.engine.optimizer import AdamW
-from infra.engine.zero import Engine, Execution
+from infra.engine.zero import Engine
 from infra.launch.processes import run_ranks
 from infra.launch.rank import Rank
 
@@ -52,14 +54,14 @@ def _of_a_step(case: Case, rank: Rank) -> list[tuple[str, str]]:
     batch = (x, label, label)
     with rank.process_group():
         for zero in (1, 2, 3):
-            execution, model = Execution(zero, torch.bfloat16, 1, 1), DiT(case.config)
+            execution, model = Execution(zero=zero, precision="bf16"), DiT(case.config)
             engine = Engine(model, lambda network, x: {"loss": network(*x).mean()}, batch, AdamW(), execution, rank)
             engine.step([batch], 0.0)
             with Traffic() as traffic:
                 engine.step([batch], 0.0)
             engine.close()
             found = traffic.collectives(least_bytes=1024).items()
-            parts = (f"{count} {kind}, {size / case.config.parameters:.2f}" for kind, (count, size) in found)
+            parts = (f"{count} {kind}, {size / parameters(case.config):.2f}" for kind, (count, size) in found)
             lines.append(
                 (f"ZeRO-{zero}, {case.model}, two ranks: collectives, and bytes a parameter", "; ".join(parts))
             )

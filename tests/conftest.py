@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
+from dit.weights.hub import limit_timeout
 from infra.launch import processes
 from tests import forking, imitation
 from tests.support import FIXTURES, TINY_RECIPE, TINY_TEXT_RECIPE, Dit, write_class_folders
@@ -206,6 +207,7 @@ def stand_in(tmp_path_factory):
     """torchvision's Inception v3 in the shape of the 2015 network. Its scores are not FID."""
     from huggingface_hub import hf_hub_download
 
+    limit_timeout()
     weights = load_file(hf_hub_download("timm/inception_v3.tv_in1k", "model.safetensors"))
     weights = {name: value for name, value in weights.items() if not name.startswith("AuxLogits")}
     for name in ("fc.weight", "fc.bias"):

@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -12,8 +13,13 @@ import yaml
 from PIL import Image
 from safetensors.torch import load_file
 
+from dit.batch import Batch
+from dit.models import counting
 from dit.models.config import DiTConfig
 from dit.models.dit import DiT
+from dit.objectives.base import Request
+from dit.objectives.guidance import Guidance
+from dit.training import TrainSpec, blank_batch, training_loss
 from infra.launch.processes import run_ranks
 from infra.launch.rank import Rank
 from pipeline.cli.main import main
@@ -179,3 +185,18 @@ def write_sweep(recipe, latents, **content):
     file = Path("sweep.yaml")
     file.write_text(yaml.safe_dump({"base": str(recipe), "data": str(latents)} | evaluation | content, sort_keys=False))
     return file
+
+
+def sample_with(sampler, model, steps, x, y, guidance=Guidance(), noise=None):
+    """`noise(position)` stands in for the draws of an ancestral sampler."""
+    random = SimpleNamespace(normal=lambda purpose, shape: noise(int(purpose.split()[1])))
+    return sampler()(model, x, Request(steps, random, y, guidance))
+
+
+def image_batch(latents, labels):
+    return Batch.of({"latents": latents, "labels": labels, "conditions": labels}, 0, 0, len(labels), "test")
+
+
+def activations_of(config, **options):
+    model = counting.on_meta(TrainSpec(config).build)
+    return counting.activations(model, lambda: training_loss(model, blank_batch(model, 1, 2).to("meta")), **options)

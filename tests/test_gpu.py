@@ -9,22 +9,30 @@ import pytest
 import torch
 
 from benchmarks.inputs import random_vae
-from dit.execution import Tuning
+from dit.execution import Execution
 from dit.kernels import activation
 from dit.models.config import PAPER_MODELS
 from dit.models.vae import VAE
-from dit.objectives.langflow.loss import LangFlowLoss
-from dit.objectives.plaid.loss import PlaidLoss
-from dit.objectives.text import TextBatch
 from dit.randomness import RowRandom
 from infra.devices import Hardware, default_device
 from infra.engine.memory import state_bytes
 from infra.engine.optimizer import AdamW, ParameterGroup
-from infra.engine.zero import Engine, Execution
+from infra.engine.zero import Engine
 from pipeline.folders.weights import prepare_for_sampling
-from tests.dit.toy import text_batch, text_model
+from tests.dit.toy import text_batch, text_loss, text_model
 from tests.infra.engines import Problem
-from tests.support import Dit, joined, launch, losses, picture, random_model, read_json, read_shards, relative_error
+from tests.support import (
+    Dit,
+    activations_of,
+    joined,
+    launch,
+    losses,
+    picture,
+    random_model,
+    read_json,
+    read_shards,
+    relative_error,
+)
 
 pytestmark = pytest.mark.gpu
 CUDA = default_device()
@@ -110,7 +118,7 @@ def test_peak_memory_stays_within_the_estimate_that_picks_the_micro_batch():
             tuning = {"zero": 2, "micro_batch": 32, "compile": True, "cuda_graphs": True}
             problem.engine(rank, AdamW(), dtype=torch.bfloat16, **tuning).step(problem.micro_batches(0), 1e-3)
         state = state_bytes(len(joined(problem.model.state_dict())), 1, 2, torch.bfloat16)
-        assert torch.cuda.max_memory_reserved() - before < state + 32 * 2 * problem.model.config.activations
+        assert torch.cuda.max_memory_reserved() - before < state + 32 * 2 * activations_of(problem.model.config)
 
     launch(check, 1)
 
@@ -144,15 +152,15 @@ def test_the_sampling_network_equals_float32():
     assert relative_error(fused, activation.plain(x @ weight.T + bias, gated=False)) < 0.01
     model, inputs = random_model(**WIDE), (torch.randn(4, 4, 16, 16), torch.arange(4) * 333, torch.arange(4))
     expected = model(*inputs)
-    tuned = prepare_for_sampling(model, CUDA, torch.bfloat16, Tuning(compile=True))
+    tuned = prepare_for_sampling(model, CUDA, Execution(precision="bf16", compile=True))
     assert relative_error(tuned(*(tensor.to(CUDA) for tensor in inputs)), expected) < 0.01
 
 
 @pytest.mark.parametrize("kernels", [False, True])
 def test_the_compiled_fp16_vae_equals_float32(tiny_vae, kernels):
     pixels = torch.from_numpy(np.stack([picture(seed, (64, 64)) for seed in range(4)]))
-    plain = VAE(str(tiny_vae), 0.18215, torch.device("cpu"), mixed=False)
-    tuned = VAE(str(tiny_vae), 0.18215, CUDA, mixed=True, tuning=Tuning(True, kernels))
+    plain = VAE(str(tiny_vae), 0.18215, torch.device("cpu"))
+    tuned = VAE(str(tiny_vae), 0.18215, CUDA, Execution(precision="bf16", compile=True, kernels=kernels))
     moments = plain.encode(pixels).result()
     assert relative_error(tuned.encode(pixels).result(), moments) < 0.01
     assert relative_error(tuned.decode(moments[:, 0]).result(), plain.decode(moments[:, 0]).result()) < 0.01
@@ -161,7 +169,7 @@ def test_the_compiled_fp16_vae_equals_float32(tiny_vae, kernels):
 @needs_a_real_gpu
 def test_the_float32_vae_is_not_rounded_to_tf32(tmp_path):
     name, pixels = random_vae(tmp_path, [64] * 4), torch.from_numpy(np.array(picture(0, (64, 64))))[None]
-    cpu, gpu = (VAE(name, 1, x, mixed=False).encode(pixels).result()[:, 0] for x in (torch.device("cpu"), CUDA))
+    cpu, gpu = (VAE(name, 1, x).encode(pixels).result()[:, 0] for x in (torch.device("cpu"), CUDA))
     assert relative_error(gpu, cpu) < 1e-4
 
 
@@ -187,15 +195,21 @@ def test_the_default_run_follows_float32_resumes_and_samples(dit, recipe, latent
 def test_text_gradients_equal_the_plain_models_and_a_step_never_waits(formulation):
     def check(rank):
         model = text_model("R7", formulation, vocabulary=1001, width=128, heads=2).to(CUDA)
-        batch = TextBatch(*(x.to(CUDA) for x in text_batch(16)))
-        moments = torch.zeros(5, dtype=torch.float64, device=CUDA)
-        loss = LangFlowLoss(16) if formulation == "langflow" else PlaidLoss(16, moments)
+        batch = text_batch(16).to(CUDA)
+        loss = text_loss(formulation).to(CUDA)
         named = dict(model.named_parameters())
         expected = dict(zip(named, torch.autograd.grad(loss(model, batch)["loss"], list(named.values())), strict=True))
-        adamw = AdamW(betas=(0.0, 0.999), apart=dict.fromkeys(model.float32_names(), ParameterGroup()))
-        model.cpu().tune(Tuning(compile=True))
+        adamw = AdamW(betas=(0.0, 0.999), groups=dict.fromkeys(model.float32_names(), ParameterGroup()))
+        model.cpu().set_execution(Execution(compile=True))
         with rank.process_group():
-            engine = Engine(model, loss, batch.split(8)[0], adamw, Execution(2, torch.bfloat16, 8, 2, True, True), rank)
+            engine = Engine(
+                model,
+                loss,
+                batch.split(8)[0],
+                adamw,
+                Execution(precision="bf16", micro_batch=8, accumulation=2, compile=True, cuda_graphs=True),
+                rank,
+            )
             engine.step(batch.split(8), 0.0)
             with never_waiting() if CUDA.type == "cuda" else nullcontext():
                 engine.step(batch.split(8), 0.0)

@@ -52,6 +52,8 @@ def _download(name: str, candidates: list[str]) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+    limit_timeout()
+
     def get(file: str, **options: Any) -> Path:
         weights = Path(hf_hub_download(name, file, **options))
         hf_hub_download(name, str(Path(file).with_name("config.json")), **options)
@@ -71,8 +73,15 @@ def _download(name: str, candidates: list[str]) -> Path:
     except Exception as error:  # the Hub client raises a different exception for each kind of network failure
         raise NotFetched(
             f"{name} does not exist here, and could not be fetched from the Hugging Face Hub "
-            f"({str(error).strip().splitlines()[0]}). {_REMEDY}"
+            f"({_first_line(error)}). {_REMEDY}"
         ) from error
+
+
+def limit_timeout() -> None:
+    """Mirrors advise an HF_HUB_ETAG_TIMEOUT of decades, which overflows when the Hub's client opens a connection."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
 
 
 @contextmanager
@@ -92,11 +101,15 @@ def from_pretrained(loader: Any, name: str, main_file: str, **options: Any) -> A
     from transformers.utils import logging
 
     logging.disable_progress_bar()
+    limit_timeout()
     try:
         is_cached = bool(cached_folder(name, main_file))
         return loader.from_pretrained(name, trust_remote_code=False, local_files_only=is_cached, **options)
     except Exception as error:  # as in `_download`, the exception type varies
         raise NotFetched(
-            f"{name} could not be loaded from a folder or the Hugging Face Hub ({str(error).strip().splitlines()[0]}). "
-            + _REMEDY
+            f"{name} could not be loaded from a folder or the Hugging Face Hub ({_first_line(error)}). " + _REMEDY
         ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

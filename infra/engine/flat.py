@@ -8,6 +8,7 @@ and return tensors. Those that are alike share their compiled code.
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import torch
@@ -20,6 +21,7 @@ from infra.errors import UserError
 _ALIGNMENT = 64  # values; matmuls are slower on weights that start at odd addresses
 
 
+@dataclass(frozen=True)
 class Execution(Protocol):
     """What the engine reads of the record that says how a step is computed."""
 

@@ -87,7 +87,7 @@ class ShardOptimizer(torch.optim.Optimizer):
             _update(weights, gradient.view_as(weights), *moments_and_ema, rates, own.minimum)
 
     def _reduce(self, squares: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """One collective gives the whole gradient's sum of squares, and the mean gradients of the replicated parameters."""
+        """One collective gives the whole gradient's sum of squares, and the replicated parameters' mean gradients."""
         ranks = dist.get_world_size()
         own = [parts["raw"] for parts in self.replicated.values()]
         gradients = [torch.zeros_like(weights) if weights.grad is None else weights.grad / ranks for weights in own]

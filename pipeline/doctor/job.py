@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from dit.execution import Execution
 from infra.devices import Hardware, matmul_flops, synchronize
 from infra.errors import UserError
 from infra.launch.jobs import Job, Machines, Plan
@@ -19,7 +20,7 @@ from infra.launch.launcher import Launcher
 from infra.launch.rank import Rank
 from infra.storage.files import Location, write_json
 from pipeline.doctor.findings import Finding, attempt, cached_weights, can_read, can_write
-from pipeline.planning.execution import DTYPES, choose_precision
+from pipeline.planning.execution import choose_precision
 from pipeline.settings.recipe import Recipe
 
 _REDUCED_VALUES = {"cuda": 2**26, "cpu": 2**20}
@@ -91,7 +92,7 @@ def _scratch(folder: Path, rank: Rank) -> str:
 def _device(rank: Rank) -> str:
     device, precision = rank.device, choose_precision(None, Hardware.here())
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{rank.cores} CPU cores and no GPU"
-    return f"{name}, {matmul_flops(device, DTYPES[precision]) / 1e12:,.1f} TFLOP/s in {precision}"
+    return f"{name}, {matmul_flops(device, Execution(precision=precision).dtype) / 1e12:,.1f} TFLOP/s in {precision}"
 
 
 def _collective(rank: Rank) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from dit.models.config import SAMPLERS
 from pipeline.results.measurements import History, Measurement
 from pipeline.results.titles import sampler_title
 
@@ -131,7 +130,7 @@ def _comparable(measurements: Sequence[Measurement], axis: str, free: str) -> li
             held["step"] = measurement.score.step * measurement.run.settings["train"]["global_batch"]
         if held["guidance"] == 1:  # how it would have been guided makes no difference
             held |= {"guided_channels": None, "guidance_interval": None}
-        if held["sampler"] in [own[0] for own in SAMPLERS.values()]:  # each objective has a sampler of its own
+        if held["sampler"] in ("ddpm", "euler"):  # Each objective has a default sampler of its own.
             held["sampler"] = None
         groups[repr(held)].append(measurement)
 

@@ -54,7 +54,7 @@ class Extensible(Settings):
         schema: Any = component.Settings
         for key in (name, "components"):
             schema = create_model("Section", __base__=Settings, **{key: (schema, ...)})  # type: ignore[call-overload]
-        checked = validate(schema, {"components": {name: given}}, str(file.path))
+        checked: Any = validate(schema, {"components": {name: given}}, str(file.path))
         settings = getattr(checked.components, name).model_dump(mode="json", exclude=ours)
         return Choice(file=file.path.name, sha256=file.sha256, settings=settings)
 

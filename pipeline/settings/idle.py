@@ -38,7 +38,8 @@ def idle_by_components(recipe: Recipe) -> list[Idle]:
 
     choices = recipe.model_components()
     name = {"images": recipe.model.objective, "text": recipe.langdit.formulation}[recipe.task]
-    own, switches = find(Objective, name, choices).Settings.model_fields, ("model.objective", "langdit.formulation")
+    own = find(Objective, name, choices).Settings.model_fields
+    switches: tuple[str, ...] = ("model.objective", "langdit.formulation")
     rules = [
         Idle((f"train.{key}", f"langdit.{key}"), f"is for the objective `{other.name}`", switches)
         for other in built_in(Objective)

@@ -100,7 +100,8 @@ class LangDiTSettings(PlaidSettings, LangFlowSettings, LangDiTArchitecture):
         from dit.objectives.base import objective_of
 
         shape = self.model_dump(include=set(LangDiTConfig.model_fields), exclude_none=True)
-        values = {"vocabulary": tokenizer_size, "components": components or {}} | switches_of(self.preset) | shape
+        values: dict[str, Any] = {"vocabulary": tokenizer_size, "components": components or {}}
+        values |= switches_of(self.preset) | shape
         objective: Any = objective_of(LangDiTConfig.model_construct(**values))
         return validate(LangDiTConfig, objective.complete_config(values, self), "langdit")
 

@@ -141,7 +141,7 @@ def _existing(run: Run, name: str, folder: Location, variants: Callable[..., lis
 
 
 def _lasting_step(run: Location) -> int | None:
-    """Return the newest snapshot, if there is one. A live run would prune any other checkpoint before its jobs had started."""
+    """Prefer the newest snapshot, as a live run would prune any other checkpoint before its jobs had started."""
     saved = checkpoints(run)
     snapshots = (step for step in reversed(saved) if read_json(saved[step] / MANIFEST, {}).get("snapshot"))
     return next(snapshots, max(saved, default=None))

@@ -62,7 +62,7 @@ class Dataset(ABC):
     def describe(self) -> Description: ...
 
     @abstractmethod
-    def _open(self, rank: Rank) -> tuple[ShardReader, Callable[[int], Batch]]:
+    def open(self, rank: Rank) -> tuple[ShardReader, Callable[[int], Batch]]:
         """Return a reader, and a function that any thread may call to read this rank's share of a step."""
 
     @contextmanager
@@ -72,7 +72,7 @@ class Dataset(ABC):
         def to_device(x: Tensor) -> Tensor:
             return x if rank.device.type == "cpu" else x.pin_memory().to(rank.device, non_blocking=True)
 
-        reader, read = self._open(rank)
+        reader, read = self.open(rank)
         with reader.staged_in(scratch, spared) if scratch else nullcontext():
             yield (self._draw(batch.map(to_device)) for batch in prefetch(read, steps, threads=4, depth=8))
 

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from dit.objectives.ddpm.chain import Chain, kept_timesteps
-from dit.objectives.ddpm.loss import DDPMLoss, loss_terms
-from dit.objectives.ddpm.samplers import ddim, ddpm
-from dit.objectives.guidance import guided
+from dit.objectives.ddpm.loss import DDPM, loss_terms
+from dit.objectives.ddpm.samplers import DDIM, Ancestral
+from dit.objectives.guidance import drop_labels, guided
 from dit.randomness import RowRandom
-from tests.support import relative_error
+from tests.support import image_batch, relative_error, sample_with
 
 
 def test_loss_and_gradients_match_the_authors(golden, golden_model):
@@ -23,10 +23,12 @@ def test_samplers_match_the_authors(golden, golden_model):
     chain, x, y = Chain(6), golden["sample.x_init"], golden["sample.y"]
     noise = golden["sample.noise"].flip(0).__getitem__
     assert chain.timesteps.tolist() == golden["sample.timesteps"].tolist()
-    assert relative_error(ddpm(golden_model, chain, x, y, noise), golden["sample.ddpm"]) < 1e-5
-    assert relative_error(ddim(golden_model, chain, x, y), golden["sample.ddim"]) < 1e-5
+    assert relative_error(sample_with(Ancestral, golden_model, 6, x, y, noise=noise), golden["sample.ddpm"]) < 1e-5
+    assert relative_error(sample_with(DDIM, golden_model, 6, x, y), golden["sample.ddim"]) < 1e-5
     with_guidance = guided(golden_model, 1.5, channels=3, null_label=10)
-    assert relative_error(ddpm(with_guidance, chain, x, y, noise), golden["sample.ddpm_guided"]) < 1e-5
+    assert (
+        relative_error(sample_with(Ancestral, with_guidance, 6, x, y, noise=noise), golden["sample.ddpm_guided"]) < 1e-5
+    )
 
 
 def test_any_step_count_keeps_distinct_steps_and_both_ends(golden):
@@ -46,7 +48,8 @@ def test_samplers_recover_a_gaussian_from_its_exact_denoiser():
         return torch.cat([eps, torch.zeros_like(eps)], dim=1)
 
     x, y = torch.randn(64, 4, 8, 8), torch.zeros(64, dtype=torch.long)
-    for samples in (ddpm(exact, Chain(333), x, y, lambda _: torch.randn_like(x)), ddim(exact, Chain(333), x, y)):
+    for sampler in (Ancestral, DDIM):
+        samples = sample_with(sampler, exact, 333, x, y, noise=lambda _: torch.randn_like(x))
         assert samples.mean().item() == pytest.approx(mean, abs=0.02)
         assert samples.std().item() == pytest.approx(std, abs=0.02)
 
@@ -59,8 +62,8 @@ def test_training_draws_uniform_steps_and_drops_a_tenth_of_the_labels():
         return torch.cat([x, x], dim=1)
 
     rows = 50_000
-    loss = DDPMLoss(Chain(), null_label=7, label_dropout=0.1)
-    loss(spy, torch.zeros(rows, 4, 1, 1), torch.full((rows,), 3), RowRandom.of(torch.arange(rows), 0))
+    conditions = drop_labels(torch.full((rows,), 3), 0.1, 7, RowRandom.of(torch.arange(rows), 0))
+    DDPM(None)(spy, image_batch(torch.zeros(rows, 4, 1, 1), conditions))
     assert seen["t"].unique().tolist() == list(range(1000))
     assert seen["t"].float().mean().item() == pytest.approx(499.5, abs=4)
     assert seen["y"].unique().tolist() == [3, 7]

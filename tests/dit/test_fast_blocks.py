@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from dit.models import counting
 from dit.models.config import BLOCK_SWITCHES, PAPER_MODELS, DiTConfig, Routing
 from dit.models.dit import DiT
 from dit.models.routing import Route
@@ -71,9 +72,9 @@ def test_each_image_has_its_own_even_choice_of_tokens():
 @pytest.mark.parametrize("changes", [FAST, {"objective": "flow"}, *({switch: True} for switch in BLOCK_SWITCHES)])
 def test_the_counts_of_parameters_and_gflops_equal_torchs(changes):
     model, routing = random_model(**changes, width=60, heads=5, latent_size=8), Routing(range(2), 5)
-    assert model.config.parameters == sum(map(torch.numel, model.parameters()))
+    assert counting.parameters(model.config) == sum(map(torch.numel, model.parameters()))
     route = Route.draw(routing, 16, RowRandom(torch.arange(1)))
-    for taken, gflops in ((None, model.config.gflops), (route, model.config.routed_gflops(routing))):
+    for taken, gflops in ((None, counting.gflops(model.config)), (route, counting.gflops(model.config, routing))):
         with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
             model(*inputs(model.config, rows=1), taken)
         assert counter.get_total_flops() == round(2e9 * gflops)
@@ -81,8 +82,8 @@ def test_the_counts_of_parameters_and_gflops_equal_torchs(changes):
 
 def test_the_fast_block_keeps_the_papers_size_and_starts_at_zero_output():
     for name in ("B/2", "L/2", "XL/2"):
-        assert DiTConfig(**PAPER_MODELS[name], **FAST).parameters == pytest.approx(
-            DiTConfig(**PAPER_MODELS[name]).parameters, rel=2e-3
+        assert counting.parameters(DiTConfig(**PAPER_MODELS[name], **FAST)) == pytest.approx(
+            counting.parameters(DiTConfig(**PAPER_MODELS[name])), rel=2e-3
         )
     config = random_model(**FAST).config
     assert not DiT(config)(*inputs(config)).any()

@@ -1,17 +1,16 @@
 """Flow matching against a mixture of Gaussians, whose velocity field is known."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
-from dit.objectives.ddpm.chain import Chain
-from dit.objectives.ddpm.samplers import ddim, ddpm
-from dit.objectives.flow.loss import FlowLoss
-from dit.objectives.flow.samplers import euler, heun
+from dit.objectives.ddpm.samplers import DDIM, Ancestral
+from dit.objectives.flow.loss import Flow
+from dit.objectives.flow.samplers import Euler, Heun
 from dit.objectives.guidance import Guidance
-from dit.randomness import RowRandom
-from tests.support import random_model, relative_error
+from tests.support import image_batch, random_model, relative_error, sample_with
 
 WEIGHTS, MEANS, STDS = torch.tensor([[0.3, 0.7], [-2.0, 1.0], [0.5, 0.3]], dtype=torch.float64)
 
@@ -28,9 +27,9 @@ def normal_quantiles(count):
     return torch.special.ndtri((torch.arange(count, dtype=torch.float64) + 0.5) / count).view(1, 1, 1, -1)
 
 
-@pytest.mark.parametrize(("sampler", "steps"), [(euler, 1000), (heun, 50)])
+@pytest.mark.parametrize(("sampler", "steps"), [(Euler, 1000), (Heun, 50)])
 def test_the_samplers_recover_the_mixtures_moments(sampler, steps):
-    x = sampler(velocity, steps, normal_quantiles(4000), torch.zeros(1))
+    x = sample_with(sampler, velocity, steps, normal_quantiles(4000), torch.zeros(1))
     expected = [
         MEANS,
         MEANS**2 + STDS**2,
@@ -41,13 +40,13 @@ def test_the_samplers_recover_the_mixtures_moments(sampler, steps):
         assert (x**power).mean().item() == pytest.approx((WEIGHTS @ moment).item(), rel=0.01, abs=0.005)
 
 
-@pytest.mark.parametrize(("sampler", "order"), [(euler, 1), (heun, 2)])
+@pytest.mark.parametrize(("sampler", "order"), [(Euler, 1), (Heun, 2)])
 def test_the_error_falls_with_the_order_of_the_method(sampler, order):
     """In one dimension the flow keeps quantiles, so the exact end of every path is known."""
     start = normal_quantiles(20)
 
     def error(steps):
-        x = sampler(velocity, steps, start, torch.zeros(1))
+        x = sample_with(sampler, velocity, steps, start, torch.zeros(1))
         return (torch.special.ndtr((x[..., None] - MEANS) / STDS) @ WEIGHTS - torch.special.ndtr(start)).norm().item()
 
     assert math.log2(error(128) / error(256)) == pytest.approx(order, abs=0.1)
@@ -56,7 +55,7 @@ def test_the_error_falls_with_the_order_of_the_method(sampler, order):
 def draw(loss, model, rows=20_000):
     component = (torch.rand(rows, 4, 1, 1) > WEIGHTS[0]).long()
     x0 = (MEANS[component] + STDS[component] * torch.randn(rows, 4, 1, 1)).float()
-    return loss(model, x0, torch.zeros(rows, dtype=torch.int64), RowRandom.of(torch.arange(rows), 0))
+    return loss(model, image_batch(x0, torch.full((rows,), 7)))
 
 
 def test_the_true_velocity_minimises_the_loss():
@@ -65,48 +64,51 @@ def test_the_true_velocity_minimises_the_loss():
     def model(x, s, y):
         return (1 + change[0]) * velocity(x, s, y).float() + change[1] + change[2] * x
 
-    draw(FlowLoss(1, 0.1), model)["loss"].backward()
+    draw(Flow(None), model)["loss"].backward()
     assert change.grad.abs().max() < 0.03
 
 
 @pytest.mark.parametrize("logit_normal", [False, True])
-def test_times_and_labels_have_their_distributions(logit_normal):
+def test_times_have_their_distributions(logit_normal):
     from scipy import stats
 
     seen = {}
-    draw(FlowLoss(7, 0.1, logit_normal), lambda x, s, y: seen.update(s=s, y=y) or x)
+    draw(
+        Flow(None, Flow.Settings(times="logit-normal" if logit_normal else "uniform")),
+        lambda x, s, y: seen.update(s=s, y=y) or x,
+    )
     assert stats.kstest(*((seen["s"].logit(), "norm") if logit_normal else (seen["s"], "uniform"))).pvalue > 0.01
-    assert (seen["y"] == 7).float().mean().item() == pytest.approx(0.1, abs=0.01)
+    assert (seen["y"] == 7).all()
 
 
 def test_the_direction_loss_is_across_channels_and_has_a_modest_gradient_at_zero():
-    x0, y, random = torch.randn(8, 4, 3, 3), torch.zeros(8, dtype=torch.int64), RowRandom.of(torch.arange(8), 0)
-    target, loss = x0 - random.normal("noise", (4, 3, 3)), FlowLoss(1, 0, with_direction=True)
+    batch = image_batch(x0 := torch.randn(8, 4, 3, 3), torch.zeros(8, dtype=torch.int64))
+    target, loss = x0 - batch.random.normal("noise", (4, 3, 3)), Flow(None, Flow.Settings(direction_loss=True))
     for factor, expected in ((1 + torch.rand(8, 1, 3, 3), 0), (-2, 2)):  # each position may have its own length
-        terms = loss(lambda *_, factor=factor: factor * target, x0, y, random)
+        terms = loss(lambda *_, factor=factor: factor * target, batch)
         assert (terms["direction"].item(), (terms["loss"] - terms["mse"]).item()) == pytest.approx(
             [expected] * 2, abs=1e-5
         )
     zero = torch.zeros_like(x0, requires_grad=True)
-    loss(lambda *_: zero, x0, y, random)["loss"].backward()
+    loss(lambda *_: zero, batch)["loss"].backward()
     assert zero.grad.norm() < 20
 
 
 @pytest.mark.parametrize(
     ("sampler", "rows"),
-    [(euler, [2, 2, 4, 4, 2]), (heun, [2] * 4 + [4] * 4 + [2] * 2), (ddim, [2, 2, 4, 2, 2]), (ddpm, [2, 2, 4, 2, 2])],
+    [
+        (Euler, [2, 2, 4, 4, 2]),
+        (Heun, [2] * 4 + [4] * 4 + [2] * 2),
+        (DDIM, [2, 2, 4, 2, 2]),
+        (Ancestral, [2, 2, 4, 2, 2]),
+    ],
 )
 def test_the_null_call_is_made_only_inside_the_interval(sampler, rows):
-    is_flow, seen = sampler in (euler, heun), []
+    is_flow, seen = sampler in (Euler, Heun), []
     model = random_model(objective="flow" if is_flow else "ddpm")
     model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
-    given = (
-        model,
-        5 if is_flow else Chain(5),
-        torch.randn(2, 4, 4, 4),
-        torch.arange(2),
-        *[lambda _: 0] * (sampler is ddpm),
-    )
+    given = (model, 5, torch.randn(2, 4, 4, 4), torch.arange(2))
+    sampler = partial(sample_with, sampler, noise=lambda _: 0)
     partly = sampler(*given, Guidance(3, 4, 5, (0.3, 0.7)))
     assert seen == rows
     assert relative_error(partly, sampler(*given)) > 1e-5

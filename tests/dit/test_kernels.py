@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
-from dit.execution import Tuning
+from dit.execution import Execution
 from dit.kernels import activation, fp8, group_norm, vocabulary
 from dit.kernels.attention import attend
 from dit.kernels.float32 import exact_float32
@@ -21,17 +21,14 @@ from dit.kernels.residual_norm import residual_norm
 from dit.models.vae import VAE
 from dit.objectives.ddpm.chain import Chain
 from dit.objectives.ddpm.loss import loss_terms
-from dit.objectives.langflow.loss import LangFlowLoss
-from dit.objectives.plaid.loss import PlaidLoss
-from dit.objectives.text import TextBatch
 from tests import imitation
-from tests.dit.toy import text_batch, text_model
+from tests.dit.toy import text_batch, text_loss, text_model
 from tests.infra.engines import Problem
 from tests.support import joined, launch, picture, random_model, relative_error
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 pytestmark = pytest.mark.kernel
-KERNELS, FP8, BOTH = Tuning(kernels=True), Tuning(fp8=True), Tuning(kernels=True, fp8=True)
+KERNELS, FP8, BOTH = Execution(kernels=True), Execution(precision="fp8"), Execution(kernels=True, precision="fp8")
 FP8_TOLERANCE = 0.06
 """Of one product. e4m3 has three bits after the point, so each operand is off by about 2.7%."""
 
@@ -58,7 +55,7 @@ def assert_as_plain(function, *inputs):
     exact, fused, plain_bf16, fused_bf16 = (
         with_gradients(function, inputs, dtype, tuning)
         for dtype in (torch.float32, torch.bfloat16)
-        for tuning in (Tuning(), KERNELS)
+        for tuning in (Execution(), KERNELS)
     )
     for number, (expected, ours, rough, ours_rough) in enumerate(
         zip(exact, fused, plain_bf16, fused_bf16, strict=True)
@@ -140,7 +137,7 @@ def test_the_vae_with_fused_norms_equals_diffusers(tmp_path):
     AutoencoderKL(**blocks, block_out_channels=[8, 16, 16, 16], layers_per_block=2, norm_num_groups=2).save_pretrained(
         "vae"
     )
-    plain, fused = (VAE("vae", 0.18215, DEVICE, mixed=False, tuning=tuning) for tuning in (Tuning(), KERNELS))
+    plain, fused = (VAE("vae", 0.18215, DEVICE, tuning) for tuning in (Execution(), KERNELS))
     pixels = torch.from_numpy(np.array(picture(0, (32, 32))))[None]
     with exact_float32():
         moments = plain.encode(pixels).result()
@@ -149,7 +146,7 @@ def test_the_vae_with_fused_norms_equals_diffusers(tmp_path):
 
 
 def test_the_golden_loss_and_gradients_hold_on_the_kernels(golden, golden_model):
-    model = golden_model.to(DEVICE).tune(KERNELS)
+    model = golden_model.to(DEVICE).set_execution(KERNELS)
     x, y, t, noise = (golden[name].to(DEVICE) for name in ("forward.x", "forward.y", "forward.t", "loss.noise"))
     assert relative_error(model(x, t, y), golden["forward.out"]) < 1e-5
     mse, vb = loss_terms(model, Chain(device=DEVICE), x, y, t, noise)
@@ -159,14 +156,10 @@ def test_the_golden_loss_and_gradients_hold_on_the_kernels(golden, golden_model)
 
 @pytest.mark.parametrize("formulation", ["langflow", "plaid"])
 def test_text_losses_and_gradients_hold_on_the_kernels(formulation):
-    batch, results = TextBatch(*(x.to(DEVICE) for x in text_batch(4))), []
-    loss = (
-        LangFlowLoss(4)
-        if formulation == "langflow"
-        else PlaidLoss(4, torch.zeros(5, dtype=torch.float64, device=DEVICE))
-    )
-    for tuning in (Tuning(), KERNELS):
-        model = text_model("R7", formulation).to(DEVICE).tune(tuning)
+    batch, results = text_batch(4).to(DEVICE), []
+    loss = text_loss(formulation).to(DEVICE)
+    for tuning in (Execution(), KERNELS):
+        model = text_model("R7", formulation).to(DEVICE).set_execution(tuning)
         (value := loss(model, batch)["loss"]).backward()
         results.append((value, joined({name: weight.grad for name, weight in model.named_parameters()})))
     assert all(relative_error(ours, plain) < 1e-4 for plain, ours in zip(*results, strict=True))
@@ -206,7 +199,7 @@ def test_the_fp8_product_equals_pytorchs_and_its_gradients_are_near_float32():
     assert relative_error(fp8.linear(x[0].bfloat16(), weight.bfloat16(), bias.bfloat16(), fp8=True), expected) < 5e-3
     exact, rough = (
         with_gradients(lambda tuning, *given: [fp8.linear(*given, tuning.fp8)], inputs, dtype, tuning)
-        for dtype, tuning in ((torch.float32, Tuning()), (torch.bfloat16, FP8))
+        for dtype, tuning in ((torch.float32, Execution()), (torch.bfloat16, FP8))
     )
     assert all(relative_error(ours, wanted) < FP8_TOLERANCE for ours, wanted in zip(rough, exact, strict=True))
 
@@ -224,7 +217,7 @@ def test_the_kernels_cast_to_fp8_as_the_plain_definition_does():
 def test_a_network_in_fp8_is_near_float32_and_a_row_does_not_depend_on_its_batch(tuning):
     model = random_model(width=48).to(DEVICE)
     inputs = (randn(3, 4, 4, 4), torch.tensor([0, 500, 999], device=DEVICE), torch.arange(3, device=DEVICE))
-    rough = copy.deepcopy(model).cast_weights(torch.bfloat16).tune(tuning)
+    rough = copy.deepcopy(model).cast_weights(torch.bfloat16).set_execution(tuning)
     assert relative_error(rough(*inputs), model(*inputs)) < FP8_TOLERANCE
     beside_outliers = inputs[0] * torch.tensor([1, 1e4, 1e4], device=DEVICE).view(3, 1, 1, 1)
     assert torch.equal(rough(beside_outliers, *inputs[1:])[0], rough(*inputs)[0])
@@ -253,6 +246,6 @@ def test_pytorchs_private_gelu_product_is_called_only_among_the_kernels(monkeypa
     monkeypatch.setattr(activation, "linear", lambda x, *_: calls.append("public") or torch.ones(2))
     with FakeTensorMode():
         x = torch.empty(8, 8, dtype=torch.bfloat16, device="cuda")
-    for tuning in (Tuning(compile=True), KERNELS):
+    for tuning in (Execution(compile=True), KERNELS):
         activation.activated(x, x, x, False, tuning)
     assert calls == ["public", "private"]

@@ -13,17 +13,16 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import dit
-from dit.execution import Tuning
+from dit.execution import Execution
+from dit.models import counting
 from dit.models import logits as head
-from dit.models.langdit import LangDiT
+from dit.models.building import build
 from dit.models.langdit_config import SWITCHES
 from dit.models.logits import Logits, Vocabulary
 from dit.models.schedules import alpha_sigma
 from dit.objectives.langflow import sampler
-from dit.objectives.langflow.loss import LangFlowLoss
-from dit.objectives.plaid.loss import PlaidLoss
-from tests.dit.toy import chains, text_batch, text_config, text_model
-from tests.support import FIXTURES, relative_error
+from tests.dit.toy import chains, text_batch, text_config, text_loss, text_model
+from tests.support import FIXTURES, activations_of, relative_error
 
 GOLDEN = FIXTURES / "langflow_tiny.safetensors"
 PRESETS = [f"R{number}" for number in range(1, 8)]
@@ -79,8 +78,7 @@ def test_parameter_counts(presets, formulation, counts):
     for preset, (vocabulary, count) in itertools.product(presets, zip((50_257, 151_936), counts, strict=True)):
         size = {"width": 768, "depth": 12, "heads": 12, "narrow_condition_width": 128, "vocabulary": vocabulary}
         config = text_config(preset, formulation, **size)
-        with torch.device("meta"):
-            assert sum(weight.numel() for weight in LangDiT(config).parameters()) == config.parameters == count
+        assert counting.parameters(config) == count
 
 
 @pytest.mark.parametrize("formulation", ["langflow", "plaid"])
@@ -89,7 +87,7 @@ def test_gflops_are_what_torch_counts_and_the_activation_estimate_is_a_close_upp
     z, saved = torch.randn(1, 128, model.config.code_width), {}
     with torch.no_grad(), FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         model(z, GAMMA[:1])
-    assert counter.get_total_flops() == pytest.approx(2e9 * model.config.gflops, rel=1e-3)
+    assert counter.get_total_flops() == pytest.approx(2e9 * counting.gflops(model.config), rel=1e-3)
 
     def note(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -99,7 +97,7 @@ def test_gflops_are_what_torch_counts_and_the_activation_estimate_is_a_close_upp
         model(z, GAMMA[:1])
     weights = {parameter.data_ptr() for parameter in model.parameters()}
     values = sum(size for address, size in saved.items() if address not in weights) / 4
-    assert 0.5 * model.config.activations < values <= model.config.activations
+    assert 0.5 * activations_of(model.config) < values <= activations_of(model.config)
 
 
 def test_at_init_every_combination_of_switches_is_the_exact_posterior():
@@ -116,7 +114,7 @@ def test_at_init_every_combination_of_switches_is_the_exact_posterior():
 
 def test_at_init_only_the_embedding_the_head_and_the_calibrations_last_layer_learn():
     model = text_model("R7", randomised=False)
-    learning = gradients(model, LangFlowLoss(8)(model, text_batch())["cross_entropy"])
+    learning = gradients(model, text_loss("langflow")(model, text_batch())["cross_entropy"])
     ends = {f"{layer}.out.{part}" for layer in ("head", "calibration") for part in ("weight", "bias")}
     assert learning.keys() == {"embedding"} | ends
 
@@ -142,7 +140,7 @@ def test_calibration_is_bounded_and_the_gate_runs_from_unsure_to_sure():
     kappa = text_model("R6").calibration(condition)
     assert (kappa.min().item(), kappa.max().item()) == pytest.approx((0.5, 2))
     codes = 1 + torch.rand(8, 4)
-    vocabulary = Vocabulary.of(torch.eye(8), torch.zeros(8), codes, joined=False, tuning=Tuning())
+    vocabulary = Vocabulary.of(torch.eye(8), torch.zeros(8), codes, joined=False, execution=Execution())
     unsure, sure = Logits(vocabulary, torch.stack([torch.zeros(8), 1e4 * torch.eye(8)[3]])[None]).gated_estimate()[0]
     assert unsure.abs().max() < 1e-6
     assert torch.equal(sure, codes[3])
@@ -164,7 +162,7 @@ def test_the_chunked_loss_equals_plain_cross_entropy(preset, compile, monkeypatc
     model, tokens = text_model(preset, vocabulary=70), torch.randint(70, (11, 16))
     z, gamma = state(model, 11), torch.linspace(1, 6, 11)
     plain = F.cross_entropy(model(z, gamma).transpose(1, 2), tokens, reduction="none")
-    model.tune(Tuning(compile))
+    model.set_execution(Execution(compile=compile))
     mean, each = model.denoise(z, gamma, None, model.vocabulary()).cross_entropy(tokens)
     assert relative_error(each, plain) < 1e-6
     ours, expected = gradients(model, 3 * mean), gradients(model, 3 * plain.mean())
@@ -182,7 +180,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_making_the_logits_again_gives_the_same_gradients(monkeypatch):
-    model, loss = text_model("R7", "plaid"), PlaidLoss(11, torch.zeros(5, dtype=torch.float64))
+    model, loss = text_model("R7", "plaid"), text_loss("plaid")
     expected = gradients(model, loss(model, text_batch(11))["loss"])
     monkeypatch.setitem(head.LOGITS_AT_ONCE, "cpu", 1)
     monkeypatch.setattr(head, "_MOST_KEPT_LOGITS", 0)
@@ -198,9 +196,9 @@ def test_the_heads_memory_does_not_grow_with_the_batch(formulation):
     def measure(rows):
         saved = {}
         with FakeTensorMode():
-            model = LangDiT(text_config("R7", formulation, vocabulary=151_936, length=1024, depth=1))
-            loss = LangFlowLoss(4) if formulation == "langflow" else PlaidLoss(4, torch.zeros(5, dtype=torch.float64))
-            batch = text_batch(rows, tokens=torch.zeros(rows, 1024, dtype=torch.int64))
+            model = build(text_config("R7", formulation, vocabulary=151_936, length=1024, depth=1))
+            loss = text_loss(formulation)
+            batch = text_batch(4, tokens=torch.zeros(rows, 1024, dtype=torch.int64))
             keeping = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.setdefault(id(x), x), lambda x: x)
             with LargestTensor() as largest:
                 with keeping:

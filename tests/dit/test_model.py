@@ -4,11 +4,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from dit.kernels import activation
-from dit.models.blocks import BLOCKS
+from dit.models import counting
 from dit.models.config import PAPER_MODELS, DiTConfig
 from dit.models.dit import DiT
-from tests.support import random_model, relative_error
+from tests.support import activations_of, random_model, relative_error
 
+BLOCKS = ("adaln-zero", "adaln", "cross-attention", "in-context")
 PAPER_TABLE = {  # Gflops, millions of parameters
     **{"S/8": (0.36, 33), "S/4": (1.41, 33), "S/2": (6.06, 33)},
     **{"B/8": (1.42, 131), "B/4": (5.56, 130), "B/2": (23.01, 130)},
@@ -17,14 +18,9 @@ PAPER_TABLE = {  # Gflops, millions of parameters
 }
 
 
-def count_parameters(config):
-    with torch.device("meta"):
-        return sum(parameter.numel() for parameter in DiT(config).parameters())
-
-
 def assert_matches_paper(config, gflops, millions):
-    assert abs(config.gflops - gflops) <= 0.005 + 2e-4 * gflops  # the table's rounding, and 0.02%
-    assert round(count_parameters(config) / 1e6) == millions
+    assert abs(counting.gflops(config) - gflops) <= 0.005 + 2e-4 * gflops  # the table's rounding, and 0.02%
+    assert round(counting.parameters(config) / 1e6) == millions
 
 
 def inputs(config, rows=2):
@@ -52,8 +48,8 @@ def test_the_other_blocks_match_the_paper(conditioning, gflops, millions):
 
 def test_exact_parameter_counts_and_512_px():
     exact = {"S/8": 33_142_016, "S/2": 32_865_056, "B/2": 130_315_808, "L/2": 457_840_672, "XL/2": 674_834_720}
-    assert {name: count_parameters(DiTConfig(**PAPER_MODELS[name])) for name in exact} == exact
-    assert DiTConfig(**PAPER_MODELS["XL/2"], latent_size=64).gflops == pytest.approx(524.60, rel=2e-4)
+    assert {name: counting.parameters(DiTConfig(**PAPER_MODELS[name])) for name in exact} == exact
+    assert counting.gflops(DiTConfig(**PAPER_MODELS["XL/2"], latent_size=64)) == pytest.approx(524.60, rel=2e-4)
 
 
 @pytest.mark.parametrize("conditioning", BLOCKS)
@@ -61,7 +57,7 @@ def test_gflops_equal_what_torch_counts(conditioning):
     model = random_model(conditioning=conditioning, latent_size=12, patch=3)
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         model(*inputs(model.config, rows=1))
-    assert counter.get_total_flops() == round(2e9 * model.config.gflops)
+    assert counter.get_total_flops() == round(2e9 * counting.gflops(model.config))
 
 
 @pytest.mark.parametrize("conditioning", BLOCKS)
@@ -77,7 +73,7 @@ def test_the_activation_estimate_is_a_close_upper_bound(conditioning):
         model(*inputs(model.config, rows=1))
     weights = {parameter.data_ptr() for parameter in model.parameters()}
     values = sum(size for address, size in saved.items() if address not in weights) / 4
-    assert 0.6 * model.config.activations < values <= model.config.activations
+    assert 0.6 * activations_of(model.config) < values <= activations_of(model.config)
 
 
 @pytest.mark.parametrize("conditioning", BLOCKS)
@@ -110,9 +106,3 @@ def test_gelu_is_the_tanh_form_and_its_custom_op_is_sound():
     assert relative_error(activation.plain(a, gated=False), expected) < 1e-6
     assert relative_error(activation.linear_gelu_fused(x, weight, bias), expected) < 1e-6
     torch.library.opcheck(activation.linear_gelu_fused, (x, weight, bias))
-
-
-@pytest.mark.parametrize("conditioning", BLOCKS)
-def test_the_parameter_formula_equals_the_modules_count(conditioning):
-    config = random_model(conditioning=conditioning, latent_size=12, patch=3).config
-    assert config.parameters == count_parameters(config)

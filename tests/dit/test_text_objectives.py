@@ -11,13 +11,11 @@ from dit.models.logits import Logits
 from dit.models.schedules import alpha_sigma
 from dit.objectives.langflow import likelihood
 from dit.objectives.langflow import sampler as langflow
-from dit.objectives.langflow.loss import LangFlowLoss
-from dit.objectives.plaid import loss as plaid_loss
 from dit.objectives.plaid import sampler as plaid
-from dit.objectives.plaid.loss import PlaidLoss, row_terms
+from dit.objectives.plaid.loss import MOMENTS, row_terms
 from dit.randomness import RowRandom
 from tests.dit.test_langdit import codebook, gradients, state
-from tests.dit.toy import chains, text_batch, text_model
+from tests.dit.toy import chains, text_batch, text_loss, text_model
 from tests.support import relative_error
 
 SHAPE = {f"schedule.{name}" for name in ("steepness", "offset", "height")}
@@ -31,13 +29,16 @@ def calls(monkeypatch):
     return seen
 
 
-def moments(*values):
-    return torch.tensor(values or [0] * 5, dtype=torch.float64)
+def means(*values):
+    return dict(zip(MOMENTS, torch.tensor(values, dtype=torch.float64), strict=True))
 
 
 def test_the_denoising_loss_and_the_schedules_fit_train_different_things():
     model = text_model("R7")
-    terms, schedule = LangFlowLoss(8)(model, text_batch()), {f"schedule.{x}" for x in ("location", "scale", "entropy")}
+    terms, schedule = (
+        text_loss("langflow")(model, text_batch()),
+        {f"schedule.{x}" for x in ("location", "scale", "entropy")},
+    )
     assert gradients(model, terms["schedule_misfit"]).keys() == schedule
     assert gradients(model, terms["cross_entropy"]).keys() == dict(model.named_parameters()).keys() - schedule
     quantiles = torch.linspace(0.01, 0.99, 9)
@@ -54,7 +55,7 @@ def test_the_schedule_starts_at_the_released_values_and_moves_with_the_radius():
 @pytest.mark.parametrize("formulation", ["langflow", "plaid"])
 def test_micro_batches_change_nothing_and_the_bootstrap_has_one_shape_and_no_gradient(formulation, calls):
     model, batch = text_model("R7", formulation), text_batch(12, step=30)
-    loss = LangFlowLoss(12, 100) if formulation == "langflow" else PlaidLoss(12, moments(1, 2, 1, 5, 1), 100)
+    loss = text_loss(formulation, (1, 2, 1, 5, 1) if formulation == "plaid" else None, shortcut_warmup=100)
     whole = loss(model, batch)["loss"]
     (first, *_), (_, _, self_cond, _, warmup) = calls
     assert (len(first), self_cond.requires_grad, warmup.item()) == (3, False, pytest.approx(0.3))
@@ -69,14 +70,15 @@ def test_micro_batches_change_nothing_and_the_bootstrap_has_one_shape_and_no_gra
 
 
 def test_each_row_is_self_conditioned_a_quarter_of_the_time():
-    chosen = torch.stack([text_batch(6, step).self_conditioned(4) for step in range(2000)])
+    loss = text_loss("langflow")
+    chosen = torch.stack([loss.self_conditioned(text_batch(6, step))[0] for step in range(2000)])
     assert chosen.double().mean(0).tolist() == pytest.approx([0.25] * 6, abs=0.03)
 
 
 def test_the_gate_acts_in_training_only(calls):
     gated, plain = text_model("R7"), text_model("R6")
     for model in (gated, plain):
-        LangFlowLoss(8)(model, text_batch())
+        text_loss("langflow")(model, text_batch())
     z, gamma = calls[0][:2]
     p = plain(z, gamma).softmax(2)
     weight = 1 - torch.special.entr(p).sum(2, keepdim=True) / math.log(8)
@@ -153,16 +155,16 @@ def test_plaids_shape_descends_the_square_and_self_conditioned_rows_train_only_t
         patch.setattr(torch.Tensor, "register_hook", lambda *_: None)
         expected = gradients(model, row_terms(model, chains(4), t, noise, t < 0, 4).diffusion.square().mean())
     assert max(relative_error(ours[name], expected[name]) for name in SHAPE) < 1e-5
-    learning = gradients(model, PlaidLoss(8, moments(), self_conditioning_every=1)(model, text_batch())["loss"])
+    learning = gradients(model, text_loss("plaid", self_conditioning_every=1)(model, text_batch())["loss"])
     assert learning.keys() == dict(model.named_parameters()).keys() - set(model.float32_names())
 
 
 def test_plaid_gives_rows_to_its_terms_by_their_standard_deviations():
-    loss = PlaidLoss(64, moments())
-    assert loss.reconstruction_rows() == 1
-    loss.observe(moments(2, 5, 1, 10), torch.tensor(True))
-    loss.observe(moments(*[math.nan] * 4), torch.tensor(False))
-    assert loss.reconstruction_rows() == 64 * 1 / (1 + 3)
+    loss = text_loss("plaid")
+    assert loss.reconstruction_rows(64) == 1
+    loss.update_state(means(2, 5, 1, 10) | {"applied": torch.tensor(True)})
+    loss.update_state(means(*[math.nan] * 4) | {"applied": torch.tensor(False)})
+    assert loss.reconstruction_rows(64) == 64 * 1 / (1 + 3)
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(32, 2.15), (128, 2.11)])
@@ -178,8 +180,11 @@ def test_the_ode_bound_of_uniform_tokens_is_just_above_their_entropy(steps, expe
 
 def test_plaids_bound_of_uniform_tokens_is_just_above_their_entropy():
     model, tokens = text_model("R1", "plaid", randomised=False, depth=1).eval(), torch.randint(8, (2048, 16))
-    nll = plaid_loss.negative_log_likelihood(model, tokens, RowRandom.of(torch.arange(2048), "test"), 8) / 16
+    nll = (
+        text_loss("plaid").negative_log_likelihood(model, tokens, RowRandom.of(torch.arange(2048), "test"), 8, None)
+        / 16
+    )
     assert nll.mean().item() == pytest.approx(2.10, abs=0.03)
     with torch.no_grad():
-        as_in_training = PlaidLoss(2048, moments())(model, text_batch(2048, tokens=tokens))["loss"]
+        as_in_training = text_loss("plaid").eval()(model, text_batch(2048, tokens=tokens))["loss"]
     assert as_in_training.item() == pytest.approx(2.10, abs=0.1)

@@ -8,7 +8,7 @@ from tests.support import relative_error
 
 
 def test_only_the_images_that_overflow_fp16_are_decoded_again_in_float32(tiny_vae):
-    exact, half = (VAE(str(tiny_vae), 0.18215, torch.device("cpu"), mixed=False) for _ in range(2))
+    exact, half = (VAE(str(tiny_vae), 0.18215, torch.device("cpu")) for _ in range(2))
     half.dtype = torch.float16  # as on a GPU
     half.decoder.half()
     latents = torch.randn(2, 4, 4, 4) * torch.tensor([1, 1e5]).view(2, 1, 1, 1)
@@ -20,7 +20,7 @@ def test_only_the_images_that_overflow_fp16_are_decoded_again_in_float32(tiny_va
 
 
 def test_a_float32_vae_forbids_tf32_in_its_convolutions(tiny_vae):
-    vae, allowed = VAE(str(tiny_vae), 1.0, torch.device("cpu"), mixed=False), []
+    vae, allowed = VAE(str(tiny_vae), 1.0, torch.device("cpu")), []
     for half in (vae.encoder, vae.decoder):
         half.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cudnn.allow_tf32))
     vae.decode(vae.encode(torch.zeros(1, 16, 16, 3, dtype=torch.uint8)).result()[:, 0])

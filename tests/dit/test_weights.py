@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,3 +78,24 @@ def test_a_run_loads_its_newest_ema_in_float32_and_eval_mode(trained, tmp_path):
 def test_loading_needs_no_deepspeed(trained):
     program = "import sys, dit; dit.load(sys.argv[1]); assert 'deepspeed' not in sys.modules"
     subprocess.run([sys.executable, "-c", program, trained], check=True)
+
+
+def test_a_timeout_of_decades_as_mirrors_advise_does_not_overflow(monkeypatch):
+    import selectors
+
+    import huggingface_hub
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    from dit.weights.hub import local_weights
+
+    def download(name, file, local_files_only=False):
+        if local_files_only:
+            raise LocalEntryNotFoundError("not cached")
+        with selectors.DefaultSelector() as selector, open(os.pipe()[1], "wb") as writable:
+            selector.register(writable, selectors.EVENT_WRITE)
+            selector.select(huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)  # as its client waits for a connection
+        return file
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert local_weights(Path("owner/name")).suffix == ".safetensors"

@@ -4,9 +4,11 @@ import math
 
 import torch
 
-from dit.models.langdit import LangDiT
+from dit.batch import Batch
+from dit.components import find
+from dit.models.building import build
 from dit.models.langdit_config import LangDiTConfig, switches_of
-from dit.objectives.text import TextBatch
+from dit.objectives.base import Objective, Request, find_sampler
 
 STAY = 0.8
 ENTROPY = (math.log(8) - 15 * (STAY * math.log(STAY) + (1 - STAY) * math.log((1 - STAY) / 7))) / 16
@@ -16,12 +18,13 @@ def text_config(preset="R1", formulation="langflow", **changes):
     width = changes.get("width", 32)
     codes = {"code_width": 16, "radius": 1} if formulation == "plaid" else {"code_width": width, "radius": width**0.5}
     shape = {"vocabulary": 8, "length": 16, "depth": 2, "width": width, "heads": 4, "narrow_condition_width": 16}
-    return LangDiTConfig(formulation=formulation, **shape | codes | switches_of(preset, formulation) | changes)
+    unused = {"detach_shortcut": False, "calibrate_shortcut": False} if formulation == "plaid" else {}
+    return LangDiTConfig(formulation=formulation, **shape | codes | switches_of(preset) | unused | changes)
 
 
 def text_model(*arguments, randomised=True, **changes):
     torch.manual_seed(1)
-    model = LangDiT(text_config(*arguments, **changes))
+    model = build(text_config(*arguments, **changes))
     for name, parameter in model.named_parameters():
         if randomised and not name.startswith("schedule"):
             parameter.data += 0.1 * torch.randn_like(parameter)
@@ -43,4 +46,17 @@ def true_nll(tokens):
 
 
 def text_batch(rows=8, step=10**6, tokens=None):
-    return TextBatch.of(chains(rows, step) if tokens is None else tokens, 0, step, rows, "test")
+    return Batch.of({"tokens": chains(rows, step) if tokens is None else tokens}, 0, step, rows, "test")
+
+
+def text_loss(formulation, moments=None, **settings):
+    objective = find(Objective, formulation, {})
+    loss = objective(None, objective.Settings(**settings))
+    if moments is not None:
+        loss.moments.copy_(torch.tensor(moments))
+    return loss
+
+
+def generate_text(model, random, length, steps, temperature):
+    noise = random.normal("start", (length, model.config.code_width))
+    return find_sampler(model.config)()(model, noise, Request(steps, random, temperature=temperature))

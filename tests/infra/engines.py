@@ -4,31 +4,32 @@ import copy
 
 import torch
 
-from dit.execution import Tuning
-from dit.objectives.ddpm.chain import Chain
-from dit.objectives.ddpm.loss import DDPMLoss
+from dit.batch import Batch
+from dit.execution import Execution
+from dit.objectives.ddpm.loss import DDPM
 from dit.randomness import RowRandom
 from infra.engine.optimizer import AdamW
-from infra.engine.zero import Engine, Execution
+from infra.engine.zero import Engine
 from tests.support import joined, relative_error
 
 RATE = 1e-3
 
 
 class Problem:
-    tuning = Tuning()
-    """Of the engine's model alone."""
+    tuning = Execution()
+    """Only the engine's model gets it."""
 
     def __init__(self, model, global_batch, device="cpu"):
         self.model, self.global_batch, self.device = model, global_batch, device
-        self.objective = DDPMLoss(Chain(device=device), model.config.classes, 0.1)
+        self.objective = DDPM(model.config)
 
     def loss(self, network, batch):
         """A batch is the numbers of its rows, and a factor that a test can poison."""
         rows, factor = batch
         random = RowRandom.of(rows, "problem")
         x0 = random.normal("data", self.model.config.latent_shape)
-        terms = self.objective(network, x0, rows % self.model.config.classes, random)
+        data = {"latents": x0, "conditions": rows % (self.model.config.classes + 1), "keys": random.keys}
+        terms = self.objective(network, Batch(data, self.global_batch))
         return {"loss": terms["loss"] * factor}
 
     def rows(self, step):
@@ -36,9 +37,15 @@ class Problem:
 
     def engine(self, rank, adamw, *, zero, dtype, micro_batch, **tuning):
         self.rank, self.micro_batch = rank, micro_batch
-        execution = Execution(zero, dtype, micro_batch, self.global_batch // rank.count // micro_batch, **tuning)
+        sizes = {"micro_batch": micro_batch, "accumulation": self.global_batch // rank.count // micro_batch}
+        execution = Execution(zero=zero, precision="fp32" if dtype == torch.float32 else "bf16", **sizes | tuning)
         return Engine(
-            copy.deepcopy(self.model).tune(self.tuning), self.loss, self.micro_batches(0)[0], adamw, execution, rank
+            copy.deepcopy(self.model).set_execution(self.tuning),
+            self.loss,
+            self.micro_batches(0)[0],
+            adamw,
+            execution,
+            rank,
         )
 
     def micro_batches(self, step):
@@ -46,7 +53,7 @@ class Problem:
 
     def plain_training(self, adamw, steps):
         model = copy.deepcopy(self.model).to(self.device)
-        weights = dict(model.named_parameters())
+        weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         ema = {name: torch.zeros_like(weight, dtype=torch.float64) for name, weight in weights.items()}
         optimizer = torch.optim.AdamW(weights.values(), RATE, adamw.betas, adamw.epsilon, adamw.weight_decay)
         for step in range(steps):

@@ -13,19 +13,18 @@ import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from benchmarks.traffic import Traffic
-from dit.execution import Tuning
+from dit.execution import Execution
 from dit.models.blocks import BLOCKS
 from dit.models.config import Routing
 from dit.models.routing import Route
-from dit.objectives.langflow.loss import LangFlowLoss
-from dit.objectives.plaid.loss import PlaidLoss
 from dit.randomness import RowRandom
 from infra.engine import memory
 from infra.engine.flat import FlatBlock
 from infra.engine.optimizer import AdamW, ParameterGroup
-from infra.engine.zero import Engine, Execution
+from infra.engine.zero import Engine
+from infra.errors import UserError
 from tests import imitation
-from tests.dit.toy import text_batch, text_model
+from tests.dit.toy import text_batch, text_loss, text_model
 from tests.infra.engines import RATE, Problem
 from tests.support import joined, launch, random_model, relative_error
 
@@ -234,7 +233,7 @@ def test_a_non_finite_step_on_one_rank_leaves_no_trace_on_any():
     on_ranks(2, check_non_finite)
 
 
-def test_bf16_tells_neighbouring_timesteps_and_positions_apart(monkeypatch):
+def test_bf16_tells_neighbouring_timesteps_and_positions_special(monkeypatch):
     tokens, forward = [], FlatBlock.forward
     monkeypatch.setattr(FlatBlock, "forward", lambda block, h, c: forward(block, tokens.append(h) or h, c))
 
@@ -304,18 +303,17 @@ def test_the_default_micro_batch_is_the_largest_divisor_that_fits():
     assert [memory.fitting_micro_batch(48, 10, budget) for budget in (1000, 479, 235, 5)] == [48, 24, 16, 1]
 
 
-def check_parameters_apart(rank):
+def check_parameter_groups(rank):
     """Against torch's AdamW with a group for each, under the loss that calls the blocks twice."""
     model = text_model("R7", "plaid")
-    apart = dict.fromkeys(model.float32_names(), ParameterGroup(5.0)) | {"schedule.high": ParameterGroup(2.0, 0.3)}
-    adamw = AdamW(clip_norm=0.5, ema_ramp=True, apart=apart)
-    loss = PlaidLoss(8, torch.tensor([1, 2, 1, 5, 1], dtype=torch.float64), shortcut_warmup=2)
+    special = dict.fromkeys(model.float32_names(), ParameterGroup(5.0)) | {"schedule.high": ParameterGroup(2.0, 0.3)}
+    adamw = AdamW(clip_norm=0.5, ema_ramp=True, groups=special)
+    loss = text_loss("plaid", (1, 2, 1, 5, 1), shortcut_warmup=2)
     plain = copy.deepcopy(model)
     weights, start = dict(plain.named_parameters()), copy.deepcopy(model.state_dict())
-    own = {name: apart.get(name, ParameterGroup()) for name in weights}
+    own = {name: special.get(name, ParameterGroup()) for name in weights}
     groups = [
-        {"params": [w], "lr": RATE * own[n].rate_factor, "weight_decay": own[n].weight_decay}
-        for n, w in weights.items()
+        {"params": [w], "lr": RATE * own[n].lr_factor, "weight_decay": own[n].weight_decay} for n, w in weights.items()
     ]
     optimizer, ema = torch.optim.AdamW(groups), copy.deepcopy(start)
     for step in range(1, 5):
@@ -328,8 +326,8 @@ def check_parameters_apart(rank):
     for zero, graphs in ((1, True), (2, True), (3, False)):
         with pytest.MonkeyPatch.context() as patch:
             imitation.graphs(patch)
-            execution = Execution(zero, FP32, 2, 4 // rank.count, cuda_graphs=graphs)
-            engine = Engine(model, loss, text_batch(2), adamw, execution, rank)
+            execution = Execution(zero=zero, micro_batch=2, accumulation=4 // rank.count, cuda_graphs=graphs)
+            engine = Engine(model, loss, text_batch(8).split(2)[0], adamw, execution, rank)
         for step in range(1, 5):
             parts = text_batch(8, step).split(8 // rank.count)[rank.index].split(2)
             numbers = engine.step(parts, RATE)
@@ -337,14 +335,14 @@ def check_parameters_apart(rank):
         assert numbers["grad_norm"].item() == pytest.approx(norm.item(), rel=1e-4)
         state = engine.gather()
         for part, expected in {"raw": weights, "ema": ema}.items() if rank.is_leader else ():
-            for name in (*apart, "head.out.weight", "blocks.0.mlp.up.weight"):
+            for name in (*special, "head.out.weight", "blocks.0.mlp.up.weight"):
                 change = state.parts[part][name] - start[name]
                 assert relative_error(change, expected[name] - start[name]) < 5e-3, (zero, part, name)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_parameters_apart_have_their_own_rates_and_share_the_norm_and_the_emas_ramp(ranks):
-    on_ranks(ranks, check_parameters_apart)
+def test_parameter_groups_have_their_own_rates_and_share_the_norm_and_the_emas_ramp(ranks):
+    on_ranks(ranks, check_parameter_groups)
 
 
 @pytest.mark.parametrize("formulation", ["langflow", "plaid"])
@@ -352,14 +350,21 @@ def test_parameters_apart_have_their_own_rates_and_share_the_norm_and_the_emas_r
 def test_text_gradients_in_bf16_compiled_or_not_are_near_plain_float32_and_need_no_host(formulation):
     def check(rank):
         model, batch = text_model("R7", formulation, vocabulary=70), text_batch(16)
-        loss = LangFlowLoss(16) if formulation == "langflow" else PlaidLoss(16, torch.zeros(5, dtype=torch.float64))
+        loss = text_loss(formulation)
         named = dict(model.named_parameters())
         expected = dict(zip(named, torch.autograd.grad(loss(model, batch)["loss"], list(named.values())), strict=True))
-        adamw = AdamW(betas=(0.0, 0.999), apart=dict.fromkeys(model.float32_names(), ParameterGroup()))
+        adamw = AdamW(betas=(0.0, 0.999), groups=dict.fromkeys(model.float32_names(), ParameterGroup()))
         for compile in (False, True):
             torch.compiler.reset()
-            model.tune(Tuning(compile))
-            engine = Engine(model, loss, batch.split(8)[0], adamw, Execution(2, BF16, 8, 2, compile), rank)
+            model.set_execution(Execution(compile=compile))
+            engine = Engine(
+                model,
+                loss,
+                batch.split(8)[0],
+                adamw,
+                Execution(precision="bf16", micro_batch=8, accumulation=2, compile=compile),
+                rank,
+            )
             engine.step(batch.split(8), 0.0)  # this one compiles the update
             with pytest.MonkeyPatch.context() as patch:
                 for method in ("item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__"):
@@ -405,15 +410,38 @@ def test_each_block_trains_as_itself(monkeypatch, zero):
     on_ranks(1, check)
 
 
-def test_a_frozen_or_tied_parameter_is_refused_and_not_trained_wrongly():
-    frozen, tied = random_model(), random_model()
-    frozen.head.out.bias.requires_grad_(False)
+def check_unusual_models(rank):
+    """Blocks that differ, a frozen layer, and a loss that calls the model twice and reads a block's output."""
+    model = random_model()
+    model.blocks[2] = random_model(swiglu=True, qk_norm=True).blocks[0]
+    model.blocks[0].mlp.up.requires_grad_(False)
+    model.head.out.bias.requires_grad_(False)
+    problem = Problem(model, global_batch=8)
+    once = problem.loss
+
+    def twice(network, batch):
+        with network.outputs_of(1) as outputs:
+            total = once(network, batch)["loss"] + once(network, (batch[0] + 7, 1.0))["loss"]
+        return {"loss": total + (outputs[0] - outputs[1]).square().mean()}
+
+    problem.loss = twice
+    for zero, checkpointing in itertools.product(STAGES, (False, True)):
+        execution = {"zero": zero, "micro_batch": 2, "activation_checkpointing": checkpointing}
+        assert problem.gradient_error(rank, dtype=FP32, **execution) < 1e-5, execution
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_unusual_models_and_losses_get_the_plain_gradient_with_and_without_checkpointing(ranks):
+    on_ranks(ranks, check_unusual_models)
+
+
+def test_a_tied_parameter_is_refused_and_not_trained_wrongly():
+    tied = random_model()
     tied.blocks[1].mlp = tied.blocks[0].mlp
 
     def check(rank):
-        for model, name in ((frozen, "head.out.bias"), (tied, "blocks.1.mlp.up.weight")):
-            with pytest.raises(ValueError, match=f"{name} is frozen or tied"):
-                Problem(model, global_batch=2).engine(rank, AdamW(), zero=2, dtype=FP32, micro_batch=2)
+        with pytest.raises(UserError, match=r"blocks\.1\.mlp\.up\.weight is tied"):
+            Problem(tied, global_batch=2).engine(rank, AdamW(), zero=2, dtype=FP32, micro_batch=2)
 
     on_ranks(1, check)
 

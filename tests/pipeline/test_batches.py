@@ -8,15 +8,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from pipeline.training.batches import LatentBatch, Order, latent_batches
 
+from dit.batch import Batch
 from infra.errors import Fault
 from infra.launch.rank import Rank
 from infra.storage import ranges
+from pipeline.settings.recipe import Recipe
 from pipeline.shards.format import ShardManifest
 from pipeline.shards.latents import read_moments
 from pipeline.shards.reader import ShardReader
-from tests.support import flip_byte, losses, read_shards
+from pipeline.tasks import task_of
+from pipeline.tasks.order import Order
+from tests.support import TINY_RECIPE, flip_byte, losses, read_shards
 
 SHAPE = (4, 4, 4)
 
@@ -54,20 +57,29 @@ def test_indexed_reads_equal_webdatasets(latents):
     assert reader.labels.tolist() == [example["cls"] for example in expected]
 
 
+def dataset_of(latents):
+    return task_of(recipe := Recipe(**TINY_RECIPE)).dataset(recipe, latents)
+
+
 def test_a_steps_latents_depend_on_neither_ranks_nor_micro_batches_nor_restarts(latents):
+    def of_rank(rank, steps):
+        with dataset_of(latents).batches(rank, steps) as batches:
+            return list(batches)
+
     def drawn(steps, ranks, micro_batch):
-        loaders = [
-            latent_batches(reader_of(latents), Order(30, 8, 0), steps, SHAPE, Rank(i, ranks)) for i in range(ranks)
-        ]
-        batches = (batch for step in zip(*loaders, strict=True) for batch in step)
-        return torch.cat([part.draw_latents() for batch in batches for part in batch.split(micro_batch)])
+        batches = (
+            x for step in zip(*(of_rank(Rank(i, ranks), steps) for i in range(ranks)), strict=True) for x in step
+        )
+        return torch.cat([part["latents"] for batch in batches for part in batch.split(micro_batch)])
 
     assert torch.equal(drawn(range(3, 9), ranks=4, micro_batch=1), drawn(range(9), ranks=1, micro_batch=8)[24:])
 
 
-def test_a_latent_is_a_fresh_draw_from_either_view():
+def test_a_latent_is_a_fresh_draw_from_either_view_and_a_tenth_of_the_labels_are_dropped(latents):
     moments = torch.tensor([[-10.0, 0.5], [10.0, 2.0]]).view(1, 2, 2, 1, 1, 1).expand(4000, 2, 2, *SHAPE)
-    x = LatentBatch(moments, torch.zeros(4000), torch.randint(2**62, (4000,))).draw_latents()
+    batch = dataset_of(latents)._draw(Batch.of({"moments": moments, "labels": torch.ones(4000).long()}, 0, 0, 4000))
+    x, shares = batch["latents"], batch["conditions"].bincount() / 4000
+    assert shares.tolist() == pytest.approx([0, 0.9, 0, 0.1], abs=0.015)
     mirrored = x.mean((1, 2, 3)) > 0
     assert mirrored.float().mean().item() == pytest.approx(0.5, abs=0.03)
     assert (x[~mirrored].std().item(), x[mirrored].std().item()) == pytest.approx((0.5, 2.0), rel=0.02)

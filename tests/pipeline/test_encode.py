@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
+from dit.execution import Execution
 from dit.models.vae import VAE
 from dit.weights.native import DEFAULT_VAE
 from pipeline.sources.pixels import centre_crop
@@ -68,7 +69,11 @@ def test_real_latents_equal_diffusers_in_both_views_and_decode_to_their_image(di
         (127.5 * reference.decode(moments[:1, 0] / 0.18215).sample + 128).clamp(0, 255).byte().permute(0, 2, 3, 1)
     )
     for mixed, grey_levels in ((False, 0.01), (True, 0.5)):
-        decoded = VAE(DEFAULT_VAE, 0.18215, torch.device("cpu"), mixed=mixed).decode(moments[:1, 0]).result()
+        decoded = (
+            VAE(DEFAULT_VAE, 0.18215, torch.device("cpu"), Execution(precision="bf16" if mixed else "fp32"))
+            .decode(moments[:1, 0])
+            .result()
+        )
         assert (decoded.float() - expected).abs().mean() < grey_levels
         assert relative_error(decoded[0], pixels) < relative_error(decoded[0], pixels.flip(1)) / 5
 

@@ -10,15 +10,16 @@ import torch
 import yaml
 
 import dit as package
+from dit.models import counting
 from dit.models.vae import VAE
-from dit.objectives.flow.samplers import heun
+from dit.objectives.flow.samplers import Heun
 from dit.objectives.guidance import Guidance
 from dit.randomness import RowRandom
 from pipeline.settings.base import merge
 from pipeline.settings.recipe import resolve
 from pipeline.settings.site import Site
 from pipeline.sweeps.sweep import Sweep
-from tests.support import (
+from tests.support import sample_with, (
     FAST,
     FIXTURES,
     TINY_RECIPE,
@@ -74,15 +75,15 @@ def test_resume_is_exact_before_at_and_after_the_end_of_routing_which_may_move_u
 def test_utilisation_counts_only_the_tokens_that_a_routed_step_computes(fast_run):
     routed, dense = (row["utilisation"] / row["images_per_second"] for row in metrics(fast_run)[11:13])
     config, block = package.load(fast_run).config, lambda n: n * 12 * 36**2 + 2 * n * n * 36
-    assert routed / dense == pytest.approx(1 - (block(4) - block(2)) / 1e9 / config.gflops)
+    assert routed / dense == pytest.approx(1 - (block(4) - block(2)) / 1e9 / counting.gflops(config))
 
 
 def test_the_command_samples_a_flow_as_the_library_does(dit, fast_run, trained, tiny_vae):
     flags = ("--count=3", "--steps=4", "--precision=fp32", "--guidance=2", "--labels=balanced")
     dit.ok("sample", fast_run, "out", *flags, "--guidance-interval", 0.3, 1, sampler="heun")
     x = RowRandom.of(torch.arange(3), "sample", 0).normal("start", (4, 4, 4))
-    latents = heun(package.load(fast_run), 4, x, torch.arange(3), Guidance(2, 3, 3, (0.3, 1)))
-    expected = VAE(str(tiny_vae), 0.18215, torch.device("cpu"), mixed=False).decode(latents.detach()).result()
+    latents = sample_with(Heun, package.load(fast_run), 4, x, torch.arange(3), Guidance(2, 3, 3, (0.3, 1)))
+    expected = VAE(str(tiny_vae), 0.18215, torch.device("cpu")).decode(latents.detach()).result()
     assert np.abs(np.stack([each["png"] for each in read_shards("out")]).astype(int) - expected.numpy()).max() <= 1
     assert "guidance_interval is [0.3, 1.0] there" in dit.refuses("sample", fast_run, "out", *flags, sampler="heun")
     assert "sampler: euler" in dit.ok("sample", fast_run, "other", dry_run=True).out

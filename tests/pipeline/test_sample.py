@@ -7,20 +7,19 @@ import pytest
 import torch
 import yaml
 from PIL import Image
-from pipeline.sampling.images import choose_labels
 
 import dit as package
-from dit.execution import Tuning
+from dit.execution import Execution
 from dit.kernels import activation
 from dit.models.vae import VAE
-from dit.objectives.ddpm.chain import Chain
-from dit.objectives.ddpm.samplers import ddim
+from dit.objectives.ddpm.samplers import DDIM
 from dit.objectives.guidance import guided
 from dit.randomness import RowRandom
 from dit.weights.native import Description, Latents
 from pipeline.folders.weights import prepare_for_sampling
 from pipeline.settings.sampling import SampleSettings
-from tests.support import random_model, read_json, read_shards, relative_error
+from pipeline.tasks.images.generator import choose_labels
+from tests.support import random_model, read_json, read_shards, relative_error, sample_with
 
 QUICK = {"count": 11, "steps": 4, "shard_size": 4, "guidance": 1.5, "precision": "fp32"}
 
@@ -52,8 +51,8 @@ def test_the_command_computes_what_the_library_does(dit, trained, tiny_vae):
     flags = {"sampler": "ddim", "guided_channels": 4, "seed": 5, "step": 15, "no_ema": True, "labels": "balanced"}
     dit.ok("sample", trained, "out", **QUICK, **flags)
     x, y = RowRandom.of(torch.arange(11), "sample", 5).normal("start", (4, 4, 4)), torch.arange(11) % 3
-    latents = ddim(guided(package.load(trained, step=15, ema=False), 1.5, 4, null_label=3), Chain(4), x, y)
-    expected = VAE(str(tiny_vae), 0.18215, torch.device("cpu"), mixed=False).decode(latents).result()
+    latents = sample_with(DDIM, guided(package.load(trained, step=15, ema=False), 1.5, 4, null_label=3), 4, x, y)
+    expected = VAE(str(tiny_vae), 0.18215, torch.device("cpu")).decode(latents).result()
     pixels, labels = pixels_and_labels("out")
     assert labels == y.tolist()
     assert np.abs(pixels - expected.numpy()).max() <= 1
@@ -120,7 +119,7 @@ def test_compiled_blocks_with_the_fused_activation_share_one_graph_and_change_no
     torch.compiler.reset()
     counters.clear()
     with torch.no_grad():
-        compiled = prepare_for_sampling(model, torch.device("cpu"), torch.float32, Tuning(compile=True))
+        compiled = prepare_for_sampling(model, torch.device("cpu"), Execution(compile=True))
         assert relative_error(compiled(*inputs), expected) < 1e-5
     assert counters["stats"]["unique_graphs"] == 1
 

@@ -9,6 +9,7 @@ from infra.errors import UserError
 from pipeline.cli.flags import parse
 from pipeline.cli.main import COMMANDS
 from pipeline.cli.stages import Train
+from pipeline.planning.costs import Cost
 from pipeline.settings.recipe import PACKAGED, resolve
 from pipeline.settings.site import Site, load_site
 from pipeline.settings.training import TrainSettings
@@ -32,7 +33,7 @@ def test_the_xl2_recipes_are_the_papers():
     assert (small.train.steps, large.train.steps) == (7_000_000, 3_000_000)
     for recipe, gflops in ((small, 118.64), (large, 524.60)):
         train = recipe.train
-        assert recipe.model.config(recipe.encode.size, 1000).gflops == pytest.approx(gflops, rel=2e-4)
+        assert Cost.of(recipe.model.config(recipe.encode.size, 1000)).gflops == pytest.approx(gflops, rel=2e-4)
         assert {train.learning_rate_at(step) for step in (0, 10**6)} == {1e-4}
         assert (train.global_batch, train.betas, train.weight_decay) == (256, (0.9, 0.999), 0)
         assert (train.clip_norm, train.ema_decay, train.label_dropout) == (None, 0.9999, 0.1)

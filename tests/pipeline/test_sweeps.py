@@ -72,7 +72,7 @@ def test_the_shipped_sweeps_are_the_papers_experiments(trained):
     scaling, blocks = read(SHIPPED / "scaling.yaml"), read(SHIPPED / "blocks.yaml")
     assert {member.trial.name for member in scaling.members} == set(PAPER_MODELS)
     assert [member.trial.name for member in scaling.largest_first()][:4] == ["XL/2", "L/2", "XL/4", "B/2"]
-    assert [round(member.model.parameters / 1e6) for member in blocks.members] == [449, 598, 600, 675]
+    assert [round(member.cost.parameters / 1e6) for member in blocks.members] == [449, 598, 600, 675]
     for member in scaling.members + blocks.members:
         last = member.trial.evaluations[-1]
         assert (last.step, last.settings.count, last.settings.steps) == (400_000, 50_000, 250)

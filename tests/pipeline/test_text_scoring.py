@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from dit.objectives.generate_text import generate_text
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -20,6 +19,7 @@ from dit.randomness import RowRandom
 from pipeline.settings.site import Site
 from pipeline.sources.source import DATA
 from pipeline.sweeps.sweep import Sweep
+from tests.dit.toy import generate_text
 from tests.pipeline.test_results import Page, rows_of
 from tests.support import FIXTURES, read_json, read_shards
 
@@ -111,7 +111,7 @@ def test_the_command_samples_as_the_library_does_whatever_the_batch(dit, trained
     run = trained_text[formulation]
     dit.ok("sample", run, "a", temperature=0.9, **QUICK)
     dit.ok("sample", run, "b", temperature=0.9, batch=1, **QUICK | {"count": 7, "shard_size": 3})
-    expected = generate_text(package.load(run), RowRandom.of(torch.arange(5), "sample", 0), 12, 4, 0.9, ancestral=True)
+    expected = generate_text(package.load(run), RowRandom.of(torch.arange(5), "sample", 0), 12, 4, 0.9)
     tokenizer = AutoTokenizer.from_pretrained(DATA / "prose-bpe")
     for folder in "ab":
         samples = read_shards(folder)[:5]

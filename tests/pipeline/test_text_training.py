@@ -6,18 +6,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from dit.objectives.generate_text import generate_text
 from safetensors.torch import load_file
 
 import dit as package
 from benchmarks.text_quality import shuffled_documents, unigram_nll
+from dit.models.counting import parameters
 from dit.randomness import RowRandom
 from pipeline.folders.output import Output
 from pipeline.settings.recipe import resolve
 from pipeline.settings.site import Site
 from pipeline.shards.pieces import Pieces
 from pipeline.shards.tokens import to_example
-from tests.dit.toy import ENTROPY, chains, true_nll
+from tests.dit.toy import ENTROPY, chains, generate_text, true_nll
 from tests.support import (
     assert_same_state,
     checkpoint,
@@ -76,7 +76,7 @@ def test_under_bf16_the_schedule_moves_finely_and_every_block_learns_after_a_boo
 def test_the_recipes_are_the_papers():
     langdit, langflow, plaid = (resolve(Site(), f"{name}-owt", {}) for name in ("langdit", "langflow", "plaid-langdit"))
     configs = [recipe.langdit.config(50_257) for recipe in (langdit, langflow, plaid)]
-    assert [config.parameters for config in configs] == [334_452_420, 170_805_332, 139_267_427]
+    assert [parameters(config) for config in configs] == [334_452_420, 170_805_332, 139_267_427]
     assert [config.radius for config in configs] == pytest.approx([0.1 * 768**0.5, 768**0.5, 1])
     for recipe in (langdit, langflow, plaid):
         train, sample = recipe.train, recipe.sample
@@ -136,7 +136,7 @@ def test_the_toy_source_is_learned_through_the_engine(dit, model, calls):
     recipe = {"tokenize": {"tokenizer": "embedded:prose-bpe"}, "langdit": size | model | {"shortcut_warmup": 100}}
     Path("toy.yaml").write_text(json.dumps(recipe))
     dit.ok("train", "toy.yaml", data="toy", out="run", steps=1200, global_batch=64, learning_rate=3e-3, warmup_steps=50)
-    samples = generate_text(package.load("run"), RowRandom.of(torch.arange(256), "test"), 16, calls, 1, ancestral=True)
+    samples = generate_text(package.load("run"), RowRandom.of(torch.arange(256), "test"), 16, calls, 1)
     assert (samples.diff() % 8 == 1).double().mean().item() == pytest.approx(0.78, abs=0.04)
 
     truth, bound = true_nll(held_out).mean().item() / 16, dit.json("nll", "run", "toy", steps=32)

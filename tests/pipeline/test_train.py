@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from pipeline.training.batches import LatentBatch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from infra.engine.flat import FlatBlock
+from pipeline.shards import latents as stored
 from pipeline.training.monitor import Monitor
 from tests.support import assert_same_state, checkpoint, command_line, losses, metrics
 from tests.waiting import wait_for
@@ -83,8 +83,8 @@ def test_a_dry_run_prints_the_resolved_settings_and_writes_nothing(dit, recipe, 
 
 def test_lasting_non_finite_steps_end_in_an_error_and_reach_no_checkpoint(dit, recipe, latents, trained, monkeypatch):
     shutil.copytree(trained, "run")
-    draw = LatentBatch.draw_latents
-    monkeypatch.setattr(LatentBatch, "draw_latents", lambda batch: draw(batch) / (batch.keys == 0).all())
+    read = stored.read_moments
+    monkeypatch.setattr(stored, "read_moments", lambda *given: read(*given) * float("nan"))
     assert "10 steps in a row" in dit.exits(1, "train", recipe, data=latents, out="run", steps=100).err
     assert (metrics("run")[-1]["loss"], metrics("run")[-1]["skipped_steps"]) == (None, 1)
     assert not Path("run/checkpoints/step-00000030").exists()

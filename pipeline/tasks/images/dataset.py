@@ -39,7 +39,7 @@ class LatentDataset(Dataset):
         }
         return Description(model=self.config, kind="ema", latents=latents.described(self.shards).model_copy(update=own))
 
-    def _open(self, rank: Rank) -> tuple[ShardReader, Callable[[int], Batch]]:
+    def open(self, rank: Rank) -> tuple[ShardReader, Callable[[int], Batch]]:
         reader, train = ShardReader(self.folder, self.shards), self.recipe.train
         order = Order(len(reader), train.global_batch, train.seed)
 

@@ -57,7 +57,7 @@ class TokenDataset(Dataset):
         wrapped = self.recipe.langdit.packing == "wrapped"
         return sum((each.tokens or 0) - wrapped * (each.documents or 0) for each in self.shards.split(validation))
 
-    def _open(self, rank: Rank) -> tuple[ShardReader, Callable[[int], Batch]]:
+    def open(self, rank: Rank) -> tuple[ShardReader, Callable[[int], Batch]]:
         """Crops start anywhere. Wrapped blocks are fixed, and come in one permutation for each epoch."""
         sequences, train = self._sequences(validation=False), self.recipe.train
         order = Order(len(sequences), train.global_batch, train.seed)
