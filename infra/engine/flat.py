@@ -8,7 +8,6 @@ and return tensors. Those that are alike share their compiled code.
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import torch
@@ -21,17 +20,23 @@ from infra.errors import UserError
 _ALIGNMENT = 64  # values; matmuls are slower on weights that start at odd addresses
 
 
-@dataclass(frozen=True)
 class Execution(Protocol):
     """What the engine reads of the record that says how a step is computed."""
 
-    zero: int
-    dtype: torch.dtype
-    micro_batch: int
-    accumulation: int
-    compile: bool
-    cuda_graphs: bool
-    activation_checkpointing: bool
+    @property
+    def zero(self) -> int: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def micro_batch(self) -> int: ...
+    @property
+    def accumulation(self) -> int: ...
+    @property
+    def compile(self) -> bool: ...
+    @property
+    def cuda_graphs(self) -> bool: ...
+    @property
+    def activation_checkpointing(self) -> bool: ...
 
 
 class Layout:

@@ -91,7 +91,7 @@ def test_a_timeout_of_decades_as_mirrors_advise_does_not_overflow(monkeypatch):
     def download(name, file, local_files_only=False):
         if local_files_only:
             raise LocalEntryNotFoundError("not cached")
-        with selectors.DefaultSelector() as selector, open(os.pipe()[1], "wb") as writable:
+        with selectors.DefaultSelector() as selector, os.fdopen(os.pipe()[1], "wb") as writable:
             selector.register(writable, selectors.EVENT_WRITE)
             selector.select(huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)  # as its client waits for a connection
         return file

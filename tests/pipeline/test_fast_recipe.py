@@ -19,7 +19,7 @@ from pipeline.settings.base import merge
 from pipeline.settings.recipe import resolve
 from pipeline.settings.site import Site
 from pipeline.sweeps.sweep import Sweep
-from tests.support import sample_with, (
+from tests.support import (
     FAST,
     FIXTURES,
     TINY_RECIPE,
@@ -31,6 +31,7 @@ from tests.support import sample_with, (
     read_json,
     read_shards,
     relative_error,
+    sample_with,
     write_class_folders,
 )
 

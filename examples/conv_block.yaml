@@ -1,0 +1,10 @@
+base: quickstart
+extensions: [conv_block.py]
+
+model:
+  block: conv
+  width: 128
+  patch: 2 # 2 x 2 tokens, so that they have neighbours
+
+components:
+  conv: {kernel_size: 3}
