@@ -110,6 +110,10 @@ class Choice(BaseModel, frozen=True):
     settings: dict[str, Any] = {}
 
     @property
+    def identity(self) -> str:
+        return hashlib.sha256(self.model_dump_json(exclude={"file"}).encode()).hexdigest()[:16]
+
+    @property
     def extension(self) -> Extension | None:
         """The file, if this process has been given it."""
         return _by_hash.get(self.sha256)

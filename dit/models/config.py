@@ -48,7 +48,7 @@ class ModelConfig(NetworkSettings):
     width: PositiveInt
     heads: PositiveInt
     components: dict[str, Choice] = {}  # noqa: RUF012
-    """By name, those of its network, block and objective that are from extensions."""
+    """By name, those of its network, block, objective and autoencoder that are from extensions."""
 
     @property
     def objective_name(self) -> str:
@@ -80,6 +80,8 @@ class DiTConfig(ModelConfig, DiTArchitecture):
 
     patch: PositiveInt
     latent_size: PositiveInt = 32
+    channels: PositiveInt = LATENT_CHANNELS
+    stride: PositiveInt = PIXELS_PER_LATENT
     classes: PositiveInt = 1000
 
     @model_validator(mode="after")
@@ -89,7 +91,9 @@ class DiTConfig(ModelConfig, DiTArchitecture):
         if self.width % 4:
             raise ValueError(f"width {self.width} must be a multiple of 4, for the position table")
         if self.latent_size % self.patch:
-            raise ValueError(f"patch {self.patch} must divide the latent side, {self.latent_size} (image size / 8)")
+            raise ValueError(
+                f"patch {self.patch} must divide the latent side, {self.latent_size} (image size / {self.stride})"
+            )
         if self.conditioning != "adaln-zero" and (on := [name for name in BLOCK_SWITCHES if getattr(self, name)]):
             raise ValueError(f"`{on[0]}` needs adaln-zero conditioning")
         if (self.rotary or self.qk_norm) and self.width % (4 * self.heads):
@@ -100,11 +104,11 @@ class DiTConfig(ModelConfig, DiTArchitecture):
 
     @property
     def image_size(self) -> int:
-        return self.latent_size * PIXELS_PER_LATENT
+        return self.latent_size * self.stride
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:
-        return (LATENT_CHANNELS, self.latent_size, self.latent_size)
+        return (self.channels, self.latent_size, self.latent_size)
 
     @property
     def patches(self) -> int:

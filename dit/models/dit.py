@@ -10,7 +10,7 @@ from dit.components import find
 from dit.kernels.residual_norm import modulate
 from dit.models.base import Transformer
 from dit.models.blocks import Block, BlockSpec
-from dit.models.config import LATENT_CHANNELS, DiTConfig, Routing
+from dit.models.config import DiTConfig, Routing
 from dit.models.embeddings import Float32Linear, TimeEmbedding, from_patches, position_table, rotation_2d, to_patches
 from dit.models.layers import LayerNorm, Modulation, PlainNorm, RMSNorm
 from dit.models.routing import Route, through
@@ -38,7 +38,7 @@ class DiT(Transformer, name="dit"):
     def __init__(self, config: DiTConfig, settings: Any = None) -> None:
         super().__init__(config, settings)
         width, side = config.width, config.latent_size // config.patch
-        self.patch_embedding = Float32Linear(config.patch**2 * LATENT_CHANNELS, width)
+        self.patch_embedding = Float32Linear(config.patch**2 * config.channels, width)
         self.register_buffer("positions", position_table(side, width), persistent=False)
         rotation = rotation_2d(side, width // config.heads) if config.rotary else None
         self.register_buffer("rotation", rotation, persistent=False)
@@ -48,7 +48,7 @@ class DiT(Transformer, name="dit"):
         norm = RMSNorm if config.rms_norm else PlainNorm
         spec = BlockSpec(width, config.heads, config.dropout, norm, qk_norm=config.qk_norm, swiglu=config.swiglu)
         self.blocks = self.make_blocks(config.conditioning, spec)
-        channels = LATENT_CHANNELS * find(Objective, config.objective, config.components).outputs_per_channel
+        channels = config.channels * find(Objective, config.objective, config.components).outputs_per_channel
         self.head = Head(width, config.patch**2 * channels, config.conditioning.startswith("adaln"), norm)
         if not self.head.out.weight.is_meta:
             self._initialise()

@@ -1,32 +1,26 @@
-"""The frozen Stable Diffusion VAE: 8-bit pixels to scaled latents, and back."""
+"""Runs a frozen autoencoder: 8-bit pixels to scaled latents, and back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import cached_property
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from dit.components import Choice
 from dit.errors import WeightsError
 from dit.execution import Execution
 from dit.kernels.float32 import exact_float32
 from dit.kernels.winograd import use_winograd
-from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT
+from dit.models.autoencoder import autoencoder_of
 from dit.models.vae_blocks import fuse_norms, mix_precision
-from dit.weights.hub import pretrained_folder
-from dit.weights.native import DIFFUSERS_WEIGHTS
 
 
 class Pending(NamedTuple):
     """Work that a GPU may still be doing, on a stream of its own. Any thread may ask for the result, on the CPU."""
 
     result: Callable[[], Tensor]
-
-
-def vae_folder(name: str) -> Path:
-    return pretrained_folder(name, DIFFUSERS_WEIGHTS)
 
 
 def vae_gflops(half: Literal["encoder", "decoder"], size: int) -> float:
@@ -54,21 +48,18 @@ class VAE:
         *,
         batch: int | None = None,
         keeps_nan: bool = False,
+        choices: Mapping[str, Choice] = {},
     ) -> None:
-        from diffusers import AutoencoderKL  # takes seconds, so only a stage with work to do pays for it
-
-        network = AutoencoderKL.from_pretrained(vae_folder(name), low_cpu_mem_usage=False).eval().requires_grad_(False)
-        reduction = 2 ** (len(network.config.block_out_channels) - 1)
-        if (network.config.latent_channels, reduction) != (LATENT_CHANNELS, PIXELS_PER_LATENT):
-            raise WeightsError(f"{name} is not a Stable Diffusion VAE: those give 4 channels at 1/8 of the size.")
+        self.autoencoder, self.choices = autoencoder_of(name, choices), choices
+        self.encoder, self.decoder = (half.eval().requires_grad_(False) for half in self.autoencoder.networks())
         self.name, self.scale, self.device, self.batch, self.keeps_nan = name, scale, device, batch, keeps_nan
         mixed = execution.precision != "fp32"
         self.dtype = torch.float16 if mixed and device.type == "cuda" else torch.float32
-        self.encoder = nn.Sequential(network.encoder, network.quant_conv)
-        self.decoder = nn.Sequential(network.post_quant_conv, network.decoder)
         for half in (self.encoder, self.decoder):
             half.to(device, self.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-            if mixed and device.type == "cpu":
+            if name in choices:
+                pass  # The next three know the layers of Stable Diffusion's VAE.
+            elif mixed and device.type == "cpu":
                 mix_precision(half)
             elif execution.kernels:
                 fuse_norms(half)
@@ -87,14 +78,20 @@ class VAE:
         output = self._start("encoder", x, x.shape[-1])
 
         def moments() -> Tensor:
-            mean, log_variance = output.result().chunk(2, dim=1)
-            return self.scale * torch.stack([mean, (0.5 * log_variance.clamp(-30, 20)).exp()], dim=1)
+            values, (channels, stride) = output.result(), (self.autoencoder.channels, self.autoencoder.stride)
+            if values.shape[1] not in (channels, 2 * channels) or values.shape[2] * stride != x.shape[2]:
+                raise WeightsError(f"{self.name} gives {tuple(values.shape[1:])}, against its `channels` and `stride`.")
+            mean, *log_variance = values.split(channels, dim=1)
+            std = (0.5 * log_variance[0].clamp(-30, 20)).exp() if log_variance else torch.zeros_like(mean)
+            return self.scale * torch.stack([mean, std], dim=1)
 
         return Pending(moments)
 
     def decode(self, latents: Tensor) -> Pending:
         """Scaled latents (batch, 4, I, I) to uint8 (batch, 8 I, 8 I, 3), quantised as the paper's samples were."""
-        output = self._start("decoder", latents.to(self.device) / self.scale, latents.shape[-1] * PIXELS_PER_LATENT)
+        output = self._start(
+            "decoder", latents.to(self.device) / self.scale, latents.shape[-1] * self.autoencoder.stride
+        )
         return Pending(lambda: (127.5 * output.result() + 128).clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1))
 
     @torch.no_grad()
@@ -125,4 +122,4 @@ class VAE:
 
     @cached_property
     def _in_float32(self) -> "VAE":
-        return VAE(self.name, self.scale, self.device, batch=1)
+        return VAE(self.name, self.scale, self.device, batch=1, choices=self.choices)

@@ -51,7 +51,7 @@ def config_of(model: DiTConfig | LangDiTConfig) -> dict[str, Any]:
     lacking = [name for name in BLOCK_SWITCHES if getattr(model, name)]
     lacking += [f"{model.conditioning} conditioning"] * (model.conditioning != "adaln-zero")
     lacking += [{"flow": "flow matching"}.get(model.objective, model.objective)] * (model.objective != "ddpm")
-    lacking += filter(None, (model.network, model.block))
+    lacking += [name for name in model.components if name != model.objective]
     lacking += [f"over {NULL_LABEL} classes"] * (model.classes > NULL_LABEL)
     if lacking:
         raise WeightsError(

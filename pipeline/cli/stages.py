@@ -26,7 +26,7 @@ from pipeline.settings.text import (
 from pipeline.settings.training import ModelSettings, TrainSettings
 
 
-class Encode(EncodeSettings, Launched):
+class Encode(EncodeSettings, Extensible, Launched):
     """Turn images into latent shards.
 
     Example: dit encode /datasets/imagenet/train data/imagenet-256
@@ -45,7 +45,8 @@ class Encode(EncodeSettings, Launched):
         def job() -> Job:
             from pipeline.stages.encode import Encode
 
-            return Encode.of(source, self.out or site.latents_folder(source, settings.size, settings.split), settings)
+            out = self.out or site.latents_folder(source, settings.size, settings.split)
+            return Encode.of(source, out, settings, self)
 
         self.launch_one(site, job)
         if not (self.source or site.imagenet):

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dit.components import Choice
 from dit.execution import Execution
-from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT, DiTConfig
+from dit.models.autoencoder import autoencoder_of
+from dit.models.config import DiTConfig
 from dit.models.langdit_config import LangDiTConfig
 from dit.models.vae import VAE, Pending
 from dit.randomness import RowRandom
@@ -85,11 +87,12 @@ def _outputs(network: Network, calls: list[tuple[Tensor, ...]]) -> dict[str, Ten
 class _VAEProbe(Probe):
     vae: str
     size: int
+    choices: dict[str, Choice]
 
     def _vae(self, execution: Execution, device: torch.device, batch: int | None = None) -> VAE:
         is_reference = execution.is_plain  # uncompiled, a whole batch may not fit
         batch = max(1, self.rows // 8) if is_reference else batch
-        return VAE(self.vae, 1.0, device, execution, batch=batch, keeps_nan=not is_reference)
+        return VAE(self.vae, 1.0, device, execution, batch=batch, keeps_nan=not is_reference, choices=self.choices)
 
 
 class Encoder(_VAEProbe):
@@ -104,7 +107,8 @@ class Encoder(_VAEProbe):
 
 class Decoder(_VAEProbe):
     def inputs(self, random: RowRandom) -> tuple[Tensor, ...]:
-        return (random.normal("latents", (LATENT_CHANNELS, *[self.size // PIXELS_PER_LATENT] * 2)),)
+        autoencoder = autoencoder_of(self.vae, self.choices)
+        return (random.normal("latents", (autoencoder.channels, *[self.size // autoencoder.stride] * 2)),)
 
     def network(self, execution: Execution, device: torch.device) -> Network:
         vae = self._vae(execution, device)

@@ -46,7 +46,7 @@ def idle_by_components(recipe: Recipe) -> list[Idle]:
         for key in other.Settings.model_fields.keys() - own.keys()
     ]
     used = {*choices, *recipe.train.auxiliary_losses, recipe.sample.sampler}
-    switches += ("train.auxiliary_losses", "sample.sampler")
+    switches += ("train.auxiliary_losses", "sample.sampler", "encode.vae")
     switches += tuple(f"{section}.{key}" for section in ("model", "langdit") for key in ("network", "block"))
     for name, (component, _) in recipe.added().items():
         if name not in used and not (issubclass(component, Sampler) and recipe.sample.sampler is None):

@@ -35,7 +35,7 @@ class EncodeSettings(ExecutionSettings):
     unlabelled: bool = False
     """All images are of one class, whatever folders or labels they have."""
     vae: str = DEFAULT_VAE
-    """The VAE: a Hugging Face name or a folder."""
+    """The VAE: a Hugging Face name, a folder, or an extension's autoencoder."""
     precision: Literal["mixed", "fp32"] = "mixed"
     """Mixed is fp16 on a GPU, and bf16 convolutions on a CPU that has them."""
     shard_size: PositiveInt = 2048

@@ -42,7 +42,7 @@ class Recipe(Extensible):
     def model_components(self) -> dict[str, Choice]:
         model, langdit = self.model, self.langdit
         names = (model.network, model.block, model.objective, langdit.network, langdit.block, langdit.formulation)
-        return self.choices(*names)
+        return self.choices(*names, self.encode.vae)
 
     def for_training(self) -> "Recipe":
         """Return it without the settings of later stages."""

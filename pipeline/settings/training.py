@@ -36,7 +36,9 @@ class ModelSettings(DiTArchitecture):
             raise ValueError(f"it should be one of {', '.join(PAPER_MODELS)}")
         return name
 
-    def config(self, image_size: int, classes: int, components: Mapping[str, Choice] | None = None) -> DiTConfig:
+    def config(
+        self, image_size: int, classes: int, components: Mapping[str, Choice] | None = None, **latents: int
+    ) -> DiTConfig:
         if self.classes not in (None, classes):
             raise UserError(
                 f"The recipe is for {self.classes} classes, but the data has {classes}. "
@@ -45,8 +47,9 @@ class ModelSettings(DiTArchitecture):
         values = PAPER_MODELS.get(self.name or "", {}) | self.model_dump(exclude={"name"}, exclude_none=True)
         if missing := [name for name in ("depth", "width", "heads", "patch") if name not in values]:
             raise UserError(f"The recipe needs `model.name`, such as XL/2, or else the model's {', '.join(missing)}.")
-        derived = {"latent_size": image_size // PIXELS_PER_LATENT, "classes": classes, "components": components or {}}
-        return validate(DiTConfig, values | derived, "model")
+        side = image_size // latents.get("stride", PIXELS_PER_LATENT)
+        derived = {"latent_size": side, "classes": classes, "components": components or {}}
+        return validate(DiTConfig, values | derived | latents, "model")
 
 
 class TrainSettings(FlowSettings, ExecutionSettings):

@@ -28,8 +28,8 @@ def described(shards: ShardManifest) -> Latents:
     return Latents(**{name: shards.settings.get(name) for name in ("vae", "encoder", "scale")})
 
 
-def example_bytes(size: int) -> int:
-    return VIEWS * MOMENTS * 2 * LATENT_CHANNELS * (size // PIXELS_PER_LATENT) ** 2 + _TAR_BYTES
+def example_bytes(size: int, channels: int = LATENT_CHANNELS, stride: int = PIXELS_PER_LATENT) -> int:
+    return VIEWS * MOMENTS * 2 * channels * (size // stride) ** 2 + _TAR_BYTES
 
 
 def to_payload(moments: np.ndarray) -> bytes:

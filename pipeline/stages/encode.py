@@ -8,8 +8,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from dit.components import Choice
 from dit.execution import Execution
-from dit.models.vae import VAE, Pending, images_at_once, vae_folder
+from dit.models.autoencoder import autoencoder_of, vae_folder
+from dit.models.vae import VAE, Pending, images_at_once
 from infra.background import BackgroundWorker, one_behind, prefetch
 from infra.compiled import CompiledCode
 from infra.errors import UserError
@@ -27,6 +29,7 @@ from pipeline.identity.networks import absolute_name, known_vae
 from pipeline.planning.execution import choose_fast_path
 from pipeline.self_check.guard import SelfCheck
 from pipeline.self_check.inference import Encoder, InferenceTrial
+from pipeline.settings.extensions import Extensible
 from pipeline.settings.images import EncodeSettings
 from pipeline.settings.site import compiled_folder
 from pipeline.shards import latents
@@ -58,9 +61,10 @@ class Encode(Job):
     source: Source = field(repr=False)
     settings: EncodeSettings
     recorded: dict[str, Any]
+    extensions: Extensible = field(default_factory=Extensible)
 
     @classmethod
-    def of(cls, location: Location, out: Location, settings: EncodeSettings) -> Self:
+    def of(cls, location: Location, out: Location, settings: EncodeSettings, given: Extensible = Extensible()) -> Self:
         check_outside(out, location)
         source = open_source(location, settings.split, settings.labelling())
         described = {
@@ -69,10 +73,23 @@ class Encode(Job):
             "file_names": fingerprint([(entry.name, entry.label) for entry in source.entries]),
             "class_names": fingerprint(source.classes),
         }
-        typed, settings = settings.vae, settings.model_copy(update={"vae": absolute_name(settings.vae)})
+        typed, choices = settings.vae, given.choices(settings.vae)
+        settings = settings.model_copy(update={"vae": typed if choices else absolute_name(typed)})
         own = {"source": described, "crop": "adm-centre", "upright": source.upright}
         recorded = settings.model_dump(mode="json") | own | {"vae_as_typed": None if typed == settings.vae else typed}
-        return cls(out=out, source=source, settings=settings, recorded=recorded)
+        if not choices:
+            return cls(out=out, source=source, settings=settings, recorded=recorded)
+        autoencoder, identity = autoencoder_of(typed, choices), choices[typed].identity
+        if settings.size % autoencoder.stride:
+            raise UserError(f"The size, {settings.size}, must be a multiple of {typed}'s stride, {autoencoder.stride}.")
+        recorded |= {name: getattr(autoencoder, name) for name in ("channels", "stride", "scale")}
+        recorded |= {"encoder": identity, "components": {typed: choices[typed].model_dump()}} | inputs(vae=identity)
+        extensions = Extensible(extensions=given.extensions, components=given.components)
+        return cls(out=out, source=source, settings=settings, recorded=recorded, extensions=extensions)
+
+    @property
+    def _choices(self) -> dict[str, Choice]:
+        return self.extensions.choices(self.settings.vae)
 
     @property
     def piece_count(self) -> int:
@@ -82,7 +99,7 @@ class Encode(Job):
         return count_receipts(self.out)
 
     def downloads(self) -> list:
-        return [(vae_folder, self.settings.vae)]
+        return [] if self._choices else [(vae_folder, self.settings.vae)]
 
     def finished(self) -> str | None:
         if not (pieces := self._pieces()).is_complete():
@@ -94,13 +111,14 @@ class Encode(Job):
         source, settings, pieces = self.source, self.settings, self._pieces()
         self._check(pieces)
         todo = pieces.size_of(pieces.missing())
-        needed = todo * latents.example_bytes(settings.size)
+        autoencoder = autoencoder_of(settings.vae, self._choices)
+        needed = todo * latents.example_bytes(settings.size, autoencoder.channels, autoencoder.stride)
         pieces.output.check_space(needed, "encoding")
         hardware = machines.hardware
         mixed = settings.precision == "mixed" and (hardware.kind == "cuda" or hardware.has_fast_bf16)
         batch = max(1, (settings.batch or images_at_once(settings.size, hardware.kind)) // latents.VIEWS)
-        probe = Encoder(latents.VIEWS * min(batch, len(pieces.indices(0))), settings.vae, settings.size)
-        trial = InferenceTrial((probe,), len(pieces))
+        probe = Encoder(latents.VIEWS * min(batch, len(pieces.indices(0))), settings.vae, settings.size, self._choices)
+        trial = InferenceTrial((probe,), len(pieces), self.extensions.extensions)
         execution = replace(choose_fast_path(settings, hardware), precision="bf16" if mixed else "fp32")
         check = SelfCheck(settings, execution, machines, trial)
         names = [source.classes[label] for label in sorted({entry.label for entry in source.entries})]
@@ -114,16 +132,16 @@ class Encode(Job):
     def _encode(self, check: SelfCheck, batch: int, launcher: Launcher) -> None:
         pieces = self._pieces()  # anew, as the VAE may have been downloaded since the plan
         source = replace(self.source, upright=pieces.output.settings["upright"])
-        check.make(launcher, pieces, _Encoder(source, self.settings, pieces, batch).run, self._finish)
+        check.make(launcher, pieces, _Encoder(source, self.settings, self.extensions, pieces, batch).run, self._finish)
 
     def _pieces(self) -> Pieces:
         vae, kept = known_vae(self.settings.vae), format_1.kept_by_latents(stored_settings(self.out, "latents"))
         known = {"scale": vae.scale, "encoder": vae.encoder} | inputs(vae=vae.identity) if vae else {}
-        output = Output(self.out, "latents", self.recorded | known | kept, _MAY_CHANGE)
+        output = Output(self.out, "latents", known | self.recorded | kept, _MAY_CHANGE)
         return Pieces(output, len(self.source.entries), self.settings.shard_size)
 
     def _check(self, pieces: Pieces) -> None:
-        """Shard by shard, so that repairing an image does not void the shards that were finished before it."""
+        """Check shard by shard, so that repairing an image does not void the shards that were finished before it."""
         source = self.source
         pieces.check()
         records = pieces.records()
@@ -155,6 +173,7 @@ def _sizes(source: Source, indices: range) -> str:
 class _Encoder:
     source: Source
     settings: EncodeSettings
+    extensions: Extensible
     pieces: Pieces
     batch: int
     _digests: dict[int, bytes] = field(default_factory=dict)
@@ -165,7 +184,8 @@ class _Encoder:
         if not settings.skip_unreadable and (unreadable := self.source.unreadable(indices, show=rank.is_leader)):
             raise _refusal(unreadable)
         batch, scale = self.batch, self.pieces.output.settings["scale"]
-        vae = VAE(settings.vae, scale, rank.device, execution, batch=settings.batch)
+        choices = self.extensions.choices(settings.vae)
+        vae = VAE(settings.vae, scale, rank.device, execution, batch=settings.batch, choices=choices)
         threads = _S3_REQUESTS_AT_ONCE if self.source.is_remote else min(rank.cores, 16)
         decoded = prefetch(self._decode, indices, threads=threads, depth=4 * batch + 16)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from dit.models.vae import vae_folder
+from dit.models.autoencoder import vae_folder
 from dit.weights import diffusers_form
 from dit.weights.native import DIFFUSERS_WEIGHTS, Description
 from infra.errors import UserError

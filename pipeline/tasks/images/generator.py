@@ -45,7 +45,8 @@ class ImageGenerator(Generator):
             raise UserError(f"--classes has {min(untrained)}, but this model is trained on no image of that class.")
 
     def resolve(self, settings: SampleSettings) -> SampleSettings:
-        channels = settings.guided_channels if settings.guidance else LATENT_CHANNELS
+        is_papers = settings.guidance and self.config.channels == LATENT_CHANNELS
+        channels = settings.guided_channels if is_papers else self.config.channels
         return settings.model_copy(update={"decoder": self.download(settings)[1], "guided_channels": channels})
 
     def departures(self, settings: SampleSettings) -> list[str]:
@@ -55,7 +56,9 @@ class ImageGenerator(Generator):
         return super().departures(settings.model_copy(update={"decoder": named if is_kept else None}))
 
     def recorded(self, settings: SampleSettings) -> dict[str, Any]:
-        own = settings.model_dump(mode="json", exclude={"step", "ema", "heads", "temperature", "length"})
+        own = settings.model_dump(
+            mode="json", exclude={"step", "ema", "heads", "temperature", "length"}, warnings=False
+        )
         return (
             own
             | super().recorded(settings)
@@ -76,6 +79,10 @@ class ImageGenerator(Generator):
         return {images.PREVIEW: images.write_preview} | ({images.NPZ: images.write_npz} if settings.npz else {})
 
     def download(self, settings: SampleSettings) -> Download:
+        if (own := self.description.latents.vae) in self.config.components:
+            if settings.decoder not in (None, own, protocols_decoder(settings)):
+                raise UserError(f"This model's latents are of the autoencoder `{own}`. Leave `decoder` out.")
+            return str, own  # There is nothing to fetch.
         return fetch_decoder, choose_decoder(settings, self.description.latents)
 
     def batch(self, settings: SampleSettings, device_type: str) -> int:
@@ -83,11 +90,12 @@ class ImageGenerator(Generator):
 
     def probes(self, settings: SampleSettings, batch: int) -> tuple[Probe, ...]:
         rows = batch if settings.guidance == 1 else 2 * batch
-        decoder = Decoder(batch, str(settings.decoder), self.config.image_size)
+        decoder = Decoder(batch, str(settings.decoder), self.config.image_size, self.config.components)
         return ImageDenoiser(rows, self.config, settings.steps), decoder
 
     def maker(self, model: DiT, sampler: Sampler, settings: SampleSettings, device: torch.device) -> Maker:
-        vae = VAE(str(settings.decoder), self.description.latents.scale, device, model.execution)
+        scale, choices = self.description.latents.scale, self.config.components
+        vae = VAE(str(settings.decoder), scale, device, model.execution, choices=choices)
         guidance = Guidance(
             settings.guidance, settings.guided_channels, self.config.classes, settings.guidance_interval
         )

@@ -2,8 +2,9 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+from dit.models.autoencoder import autoencoder_of, vae_folder
 from dit.models.config import DiTConfig
-from dit.models.vae import vae_folder, vae_gflops
+from dit.models.vae import vae_gflops
 from dit.weights.native import Description, Latents
 from infra.errors import UserError
 from infra.launch.jobs import Job
@@ -32,7 +33,7 @@ class Images(Task):
         return site.latents_folder(source, recipe.encode.size, recipe.encode.split)
 
     def prepare(self, recipe: Recipe, source: Location, data: Location) -> tuple[Job, DiTConfig, set[int]]:
-        job = Encode.of(source, data, recipe.encode)
+        job = Encode.of(source, data, recipe.encode, recipe)
         return job, _config(recipe, len(job.source.classes)), {entry.label for entry in job.source.entries}
 
     def preparation_cost(self, recipe: Recipe) -> tuple[float, float]:
@@ -59,6 +60,12 @@ class Images(Task):
                 f"The recipe is for {wanted} px, but {data} was encoded at {size} px. "
                 f"Encode with --size {wanted}, or train with --size {size}."
             )
+        made, own = shards.settings, recipe.choices(recipe.encode.vae).get(recipe.encode.vae)
+        if (own and own.identity) != (made["encoder"] if made.get("components") else None):
+            raise UserError(
+                f"{data} was encoded by another autoencoder, or another version of it: {made['vae']}. "
+                "The recipe's `encode.vae`, `extensions` and `components` must be those that made the shards."
+            )
         return LatentDataset(data, shards, _config(recipe, len(shards.classes or ())), recipe)
 
     def foreseen_generator(self, recipe: Recipe, config: Any, labels: Collection[int] | None = None) -> Generator:
@@ -66,7 +73,10 @@ class Images(Task):
         return ImageGenerator(Description(model=config, kind="ema", latents=Latents(unseen_labels=unseen)), recipe)
 
     def decoder(self, recipe: Recipe, data: Location, *, trains: bool) -> Download | None:
-        if shards := self.shards_in(data):
+        shards = self.shards_in(data)
+        if recipe.choices(recipe.encode.vae) or (shards and shards.settings.get("components")):
+            return None
+        if shards:
             return fetch_decoder, choose_decoder(recipe.sample, find_vae(latents.described(shards), data))
         name = choose_decoder(recipe.sample, Latents(vae=recipe.encode.vae)) if trains else recipe.sample.decoder
         return (fetch_decoder, name) if name else None
@@ -86,12 +96,18 @@ class Images(Task):
         return score(reference=source, encoded_as=data)
 
     def downloads(self, recipe: Recipe) -> dict[str, Callable[[], object]]:
-        found: dict[str, Callable[[], object]] = {f"VAE {recipe.encode.vae}": partial(vae_folder, recipe.encode.vae)}
+        found: dict[str, Callable[[], object]] = {}
+        if not recipe.choices(recipe.encode.vae):
+            found[f"VAE {recipe.encode.vae}"] = partial(vae_folder, recipe.encode.vae)
         if decoder := recipe.sample.decoder:
             found[f"decoder {decoder}"] = partial(fetch_decoder, decoder)
         return found | {f"features {recipe.fid.weights or recipe.fid.features}": partial(Network.fetch, recipe.fid)}
 
 
 def _config(recipe: Recipe, classes: int) -> DiTConfig:
-    recipe.train.check_routing(config := recipe.model.config(recipe.encode.size, classes, recipe.model_components()))
+    autoencoder = autoencoder_of(recipe.encode.vae, choices := recipe.model_components())
+    config = recipe.model.config(
+        recipe.encode.size, classes, choices, channels=autoencoder.channels, stride=autoencoder.stride
+    )
+    recipe.train.check_routing(config)
     return config
