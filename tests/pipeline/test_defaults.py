@@ -49,8 +49,8 @@ def test_the_csv_has_the_training_seed_and_every_swept_setting(dit, recipe, late
         ("quickstart-text", "--encode.size 64", "`encode.size` is for images"),
         ("quickstart-text", "--reference here", "`reference` is for images"),
         ("quickstart-text", "--sample.labels balanced", "`labels` is for models of images"),
-        ("quickstart-text", "--langdit.endpoint-decay 0.3", "is for Plaid's formulation"),
-        ("plaid-langdit-owt", "--langdit.radius-scale 1", "is for LangFlow's formulation"),
+        ("quickstart-text", "--langdit.endpoint-decay 0.3", "is for the objective `plaid`"),
+        ("plaid-langdit-owt", "--langdit.radius-scale 1", "is for the objective `langflow`"),
         ("quickstart-text", "--langdit.preset R1 --langdit.calibration-width 8", "needs `calibrate_shortcut`"),
     ],
 )
