@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Thread
 from typing import Self
 
 
 def prefetch[Item, Result](
     work: Callable[[Item], Result], items: Iterable[Item], *, threads: int, depth: int
 ) -> Iterator[Result]:
-    """`map`, in order, with up to `depth` results prepared before they are asked for."""
+    """Map in order, with up to `depth` results prepared ahead. `Executor.map` can do that only from Python 3.14."""
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()
     try:
@@ -24,7 +25,7 @@ def prefetch[Item, Result](
 
 
 def one_behind[Item](items: Iterable[Item]) -> Iterator[Item]:
-    """Each item only once the next has been made."""
+    """Yield each item only once the next one has been made."""
     held: list[Item] = []
     for item in items:
         yield from held
@@ -32,8 +33,22 @@ def one_behind[Item](items: Iterable[Item]) -> Iterator[Item]:
     yield from held
 
 
+def in_thread[Result](function: Callable[..., Result], *arguments: object) -> Future[Result]:
+    """Call `function` in a daemon thread. Unlike a ThreadPoolExecutor's, it cannot hold up the process's exit."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return future
+
+
 class BackgroundWorker:
-    """Runs one job at a time behind the caller's back. A job's failure is raised by the next call, or on leaving."""
+    """Runs one job at a time in a thread. A job's error is raised by the next call, or when the block is left."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(1)

@@ -1,9 +1,8 @@
-"""Compiled code that outlives a node. PyTorch's own cache is in /tmp, which a requeued job seldom finds again.
+"""Keeps torch.compile's artifacts across nodes. Its own cache is in /tmp, which a requeued job seldom finds again.
 
 Pointing that cache at a shared file system would have hundreds of ranks race for its locks. One file has no such race.
 """
 
-import hashlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import torch
 
 from infra.errors import Fault, UserError
 from infra.launch.rank import Rank
-from infra.storage.files import write_bytes
+from infra.storage.files import short_hash, write_bytes
 
 
 class CompiledCode:
@@ -20,7 +19,7 @@ class CompiledCode:
     def __init__(self, folder: Path, work: object, rank: Rank, *, enabled: bool) -> None:
         device = torch.cuda.get_device_name(rank.device) if rank.device.type == "cuda" else "cpu"
         key = repr((work, device, rank.count, torch.__version__))
-        self._file = folder / hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()[:16]
+        self._file = folder / short_hash(key, 16)
         self._unsaved = enabled and rank.is_leader
         if enabled:
             allow_many_shapes()
@@ -28,7 +27,7 @@ class CompiledCode:
                 torch.compiler.load_cache_artifacts(self._file.read_bytes())
 
     def keep(self) -> None:
-        """Call it when a whole step or batch has run. Only the first call writes."""
+        """Save the artifacts, once a whole step or batch has run. Only the first call writes."""
         unsaved, self._unsaved = self._unsaved, False
         if unsaved and (saved := torch.compiler.save_cache_artifacts()):
             store(self._file, saved[0])
@@ -41,5 +40,5 @@ def store(file: Path, content: bytes) -> None:
 
 
 def allow_many_shapes() -> None:
-    """A block is compiled for each shape, path and mode, and by default the ninth is an error."""
+    """Raise Dynamo's limit of 8 recompilations: a block is compiled for each shape, execution path and mode."""
     torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)

@@ -1,6 +1,7 @@
 """What a device can do."""
 
 import ctypes
+import logging
 import os
 import shutil
 import sysconfig
@@ -15,7 +16,7 @@ from infra.errors import UserError
 
 
 def cpu_cores() -> int:
-    """The cores that this process may use, which under a scheduler are fewer than the machine has."""
+    """Count the cores that this process may use, which under a scheduler are fewer than the machine has."""
     return len(os.sched_getaffinity(0))
 
 
@@ -35,18 +36,18 @@ def default_device() -> torch.device:
 
 @dataclass(frozen=True)
 class Hardware:
-    """A rank's device, as far as plans depend on it. It travels, as a plan may be made on another machine."""
+    """What a plan needs to know about a rank's device. It is picklable, as a plan may be made on another machine."""
 
     kind: str
     memory_bytes: int | None
-    """Of a GPU."""
+    """The GPU's memory, or None for a CPU."""
     has_fast_bf16: bool
     missing_for_compile: str | None = None
     runs_fp8: bool = True
-    """A CPU emulates it."""
+    """This is true for a CPU, which emulates fp8."""
     is_guess: bool = False
     name: str = ""
-    """The model of a GPU."""
+    """The GPU's model name, which is empty for a CPU."""
 
     @classmethod
     def here(cls) -> Self:
@@ -58,7 +59,7 @@ class Hardware:
 
     @classmethod
     def typical(cls, gpu: bool) -> Self:
-        """For checking a request before its nodes are known."""
+        """Guess the hardware, so that a request can be checked before its nodes are known."""
         return cls("cuda" if gpu else "cpu", 80 * 10**9 if gpu else None, gpu, is_guess=True)
 
 
@@ -72,7 +73,7 @@ def _missing_for_compile(device: torch.device) -> str | None:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Whether the hardware multiplies in bf16. Emulated, it is slower than float32."""
+    """Return whether the hardware has bf16 matmuls. Emulated ones are slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
@@ -85,14 +86,22 @@ def keep_freed_memory() -> None:
     libc.mallopt(mmap_max, 0)
 
 
+def set_up_device(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        keep_freed_memory()
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns that there is no GPU
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The measured rate of large matrix products, in operations a second: the ceiling for any network."""
-    is_emulated = dtype == torch.bfloat16 and not has_fast_bf16(device)  # one large product would take seconds
+    """Measure the FLOP/s of large matmuls, which is the ceiling for any network."""
+    is_emulated = dtype == torch.bfloat16 and not has_fast_bf16(device)  # one large matmul would take seconds
     side = 8192 if device.type == "cuda" else 192 if is_emulated else 1024
     a = torch.randn(side, side, device=device, dtype=dtype)  # on constants a GPU draws less power, and clocks higher
     fastest = float("inf")

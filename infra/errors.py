@@ -1,5 +1,8 @@
 """Failures that are shown as a sentence, with no traceback."""
 
+import time
+from collections.abc import Callable, Iterable
+
 
 class UserError(Exception):
     """The request or its input is wrong, so trying again cannot help. The message names the cause and the fix."""
@@ -12,11 +15,11 @@ class Fault(Exception):
 
 
 class RankLost(Fault):
-    """A rank's process ended without a word."""
+    """A rank's process ended without reporting a result or an error."""
 
 
 class FastPathFailed(Fault):
-    """The kernels, the CUDA graphs or the compiler failed or were wrong, so a plainer way may still work."""
+    """The kernels, the CUDA graphs or the compiler failed or were wrong, so plain PyTorch may still work."""
 
 
 class Stopped(BaseException):
@@ -32,15 +35,15 @@ def is_users_mistake(error: BaseException) -> bool:
 
 
 def likeliest_cause(failures: list[BaseException]) -> BaseException:
-    """Of several ranks' failures, earliest first. When one rank fails, its peers' collectives fail too."""
+    """Pick the cause from ranks' failures, earliest first. When one rank fails, its peers' collectives fail too."""
     certain = (each for each in failures if is_users_mistake(each) or isinstance(each, FastPathFailed))
     return next(certain, min(failures, key=is_of_a_collective))
 
 
 def is_of_a_collective(error: BaseException) -> bool:
-    """A GPU's own fault can also surface in one, and is not counted."""
-    is_from_one = type(error).__module__.startswith("torch.distributed") or "/gloo/" in str(error)
-    return is_from_one and "cuda error" not in str(error).lower()
+    """Return whether a collective raised this. A CUDA error that only surfaced in a collective does not count."""
+    is_distributed = type(error).__module__.startswith("torch.distributed") or "/gloo/" in str(error)
+    return is_distributed and "cuda error" not in str(error).lower()
 
 
 def exit_status(error: BaseException) -> int:
@@ -54,5 +57,15 @@ def explain(error: BaseException) -> str:
 
 
 def is_expected(error: BaseException) -> bool:
-    """Whether its message says enough. Any other failure is shown with its traceback."""
+    """Return whether the error's message is enough. Any other failure is shown with its traceback."""
     return is_users_mistake(error) or isinstance(error, Fault | Stopped | OSError)
+
+
+def retry[Result](call: Callable[[], Result], on: type[Exception], waits: Iterable[float]) -> Result:
+    """If `call` raises `on`, try it again after each of the `waits`, in seconds. The last try's error is raised."""
+    for seconds in waits:
+        try:
+            return call()
+        except on:
+            time.sleep(seconds)
+    return call()

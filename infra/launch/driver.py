@@ -1,120 +1,150 @@
-"""Runs trees of jobs from this process, each in a thread, for the local and Ray launchers."""
+"""Runs jobs from this process: whole trees of them locally and under Ray, and a single one in a Slurm batch step."""
 
 import threading
+import time
 import traceback
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
-from queue import Empty, SimpleQueue
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
 from typing import Any
 
-from infra.devices import Hardware
-from infra.errors import Stopped, explain, is_expected, is_users_mistake
+from infra.background import in_thread
+from infra.errors import Fault, Stopped, UserError, explain, is_expected, is_users_mistake
 from infra.launch import stop
-from infra.launch.followers import carry_out
-from infra.launch.jobs import Job, RestartPolicy, every, raise_failures
-from infra.launch.launcher import Launcher, Watch
-from infra.launch.placement import Placement
+from infra.launch.jobs import Failures, Job, download_inputs, every, raise_failures
+from infra.launch.launcher import Launcher
 from infra.telemetry.terminal import say
 
-
-class Pool(ABC):
-    """Devices for jobs to share. A slot is one rank's worth."""
-
-    capacity: int
-    ranks: int
-    """The most that one job takes."""
-
-    @abstractmethod
-    def likely_hardware(self) -> Hardware:
-        """Without waiting for a device."""
-
-    @abstractmethod
-    def launcher(self, watch: Watch, slots: Sequence[int] | None) -> Launcher:
-        """`slots` is None for a job that has the pool to itself."""
+Start = Callable[[Job], None]
+_SECONDS_PER_FILE = 0.25  # limits the polling for files, which on S3 is one request for each
+_RETRY_SECONDS, _LAST_TRIES = 60, 3
 
 
-def drive(jobs: Sequence[Job], pool: Pool, placement: Placement) -> dict[str, Any]:
-    """The results by job name. A failure stops only the jobs that follow the failed one, and is raised at the end."""
+def run_jobs(jobs: Sequence[Job], launcher: Launcher) -> dict[str, Any]:
+    """Return the results by job name. A failure stops only the failed job's followers, and is raised at the end."""
     chain = list(every(jobs))
     if len(jobs) > 1 or any(len(job.followers) > 1 for job in chain) or any(job.needs for job in chain[1:]):
-        return _Driver(pool, placement).run(jobs)
-    return {job.name: _persist(job, pool, None, placement, lambda _: None) for job in chain}
+        return _run_concurrently(jobs, launcher)
+    return {job.name: _run_with_restarts(job, launcher, None, lambda _: None) for job in chain}
 
 
-def _persist(
-    job: Job, pool: Pool, slots: Sequence[int] | None, placement: Placement, start: Callable[[Job], None]
-) -> Any:
-    """On a cluster, a fault starts the job again from what it has saved."""
-    patience = RestartPolicy()
+def _run_concurrently(jobs: Sequence[Job], launcher: Launcher) -> dict[str, Any]:
+    """Run each job in a thread. A distributed job waits for all its slots, and any other takes those that are free."""
+    ready = list(jobs)  # the jobs' threads append to this list, and change nothing else
+    started: set[int] = set()
+    running: dict[Future, tuple[Job, list[int]]] = {}
+    free, ranks = list(range(launcher.capacity)), launcher.machines.ranks
+    results: dict[str, Any] = {}
+    failures: Failures = []
+    with stop.deferred():
+        while True:
+            for job in sorted({id(job): job for job in ready if id(job) not in started}.values(), key=_priority):
+                count = ranks if job.is_distributed else min(ranks, job.piece_count, len(free))
+                if stop.is_requested() or not 0 < count <= len(free):
+                    break
+                say(f"Starting {job.title}.")
+                started.add(id(job))
+                slots, free = free[:count], free[count:]
+                running[in_thread(_run_with_restarts, job, launcher, slots, ready.append)] = job, slots
+            if not running:
+                break
+            for future in wait(running, timeout=0.2, return_when=FIRST_COMPLETED).done:
+                job, slots = running.pop(future)
+                free = sorted(free + slots)
+                if not (error := future.exception()):
+                    results[job.name] = future.result()
+                    ready.extend(job.followers)
+                    continue
+                failures.append((job, error))
+                if not isinstance(error, Stopped):
+                    cause = explain(error) if is_expected(error) else "".join(traceback.format_exception(error))
+                    say(f"Failed: {job.title}. {cause}")
+        stop.check()
+    raise_failures(failures, jobs)
+    return results
+
+
+def _priority(job: Job) -> tuple[bool, bool]:
+    """Distributed jobs go first, so that training never waits for a score. Then go those that give a result soonest."""
+    return (False, False) if job.is_distributed else (True, bool(job.followers))
+
+
+@dataclass
+class RestartPolicy:
+    """Allows restarts until several in a row have saved nothing new."""
+
+    progress: int = -1
+    fruitless: int = 0
+
+    def allows_restart(self, job: Job, most_fruitless: int) -> bool:
+        try:
+            progress = job.progress()
+        except (Fault, UserError, OSError):  # the storage may be what failed
+            progress = max(0, self.progress)
+        self.fruitless = 0 if progress > self.progress else self.fruitless + 1
+        self.progress = progress
+        if self.fruitless >= most_fruitless:
+            say(f"Giving up on {job.title}: {self.fruitless} restarts in a row made no progress.")
+        return self.fruitless < most_fruitless
+
+
+def _run_with_restarts(job: Job, launcher: Launcher, slots: Sequence[int] | None, start: Start) -> Any:
+    """On a cluster, restart the job after a fault, from what it has saved."""
+    policy, placement = RestartPolicy(), launcher.placement
     while True:
         try:
-            return carry_out(job, pool.launcher(Watch.of(job, placement), slots), start)
+            return run_job(job, launcher.for_job(job.stage, job.out, slots), start)
         except Exception as error:
-            if placement.launcher == "local" or is_users_mistake(error) or stop.is_requested():
-                raise
-            if not patience.allows_restart(job, placement.fruitless_restarts):
-                say(f"Giving up on {job.title}: {patience.fruitless} restarts in a row made no progress.")
+            is_final = placement.launcher == "local" or is_users_mistake(error) or stop.is_requested()
+            if is_final or not policy.allows_restart(job, placement.fruitless_restarts):
                 raise
             say(f"Restarting {job.title} after a fault. {explain(error)}")
 
 
-class _Driver:
-    def __init__(self, pool: Pool, placement: Placement) -> None:
-        self._pool, self._placement = pool, placement
-        self._free = list(range(pool.capacity))
-        self._waiting: list[Job] = []
-        self._seen: set[int] = set()
-        self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()  # threads change nothing but through this
-        self._results: dict[str, Any] = {}
-        self._failures: list[tuple[Job, BaseException]] = []
+def run_job(job: Job, launcher: Launcher, start: Start) -> Any:
+    """Plan and run one job. Meanwhile another thread calls `start` for each follower whose file has appeared."""
+    stop.check()
+    plan = job.plan(launcher.machines)
+    download_inputs([job])  # once here, and not on every rank
+    awaited = [follower for follower in job.followers if follower.needs]
+    ended = threading.Event()
 
-    def run(self, jobs: Sequence[Job]) -> dict[str, Any]:
-        for job in jobs:
-            self._add(job)
+    def start_due() -> list[Job]:
+        """Return the followers that were due but could not be started."""
+        refused = []
+        for follower in list(awaited):
+            try:
+                if follower.needs and follower.needs.is_file():
+                    start(follower)
+                    awaited.remove(follower)
+            except (Fault, UserError, OSError) as error:  # the job itself must go on, and a later poll tries again
+                say(f"Could not start {follower.title}: {error}")
+                refused.append(follower)
+        return refused
+
+    def poll() -> None:
+        pause = 0
+        while awaited and not ended.wait(max(1, pause, _SECONDS_PER_FILE * len(awaited))):
+            pause = _RETRY_SECONDS if start_due() else 0
+
+    def poll_last_time(retries: int) -> list[Job]:
         with stop.deferred():
-            while self._start_what_fits():
-                with suppress(Empty):
-                    self._events.get(timeout=1)()
-            stop.check()
-        raise_failures(self._failures, len(list(every(jobs))))
-        return self._results
+            ended.set()
+            polling.join()
+            for _ in range(retries):
+                if not start_due():
+                    return []
+                time.sleep(_RETRY_SECONDS)
+            return start_due()
 
-    def _add(self, job: Job) -> None:
-        if id(job) not in self._seen:
-            self._seen.add(id(job))
-            self._waiting.append(job)
-            # Gangs first, so that training never waits for a score, and then what gives a result soonest.
-            self._waiting.sort(key=lambda job: (False, False) if job.is_distributed else (True, bool(job.followers)))
-
-    def _start_what_fits(self) -> bool:
-        """Whether any job is running. A gang needs all its slots, and pieces make do with what is free."""
-        while self._waiting and not stop.is_requested():
-            job, ranks = self._waiting[0], self._pool.ranks
-            count = ranks if job.is_distributed else min(ranks, job.piece_count, len(self._free))
-            if not 0 < count <= len(self._free):
-                break
-            slots, self._free = self._free[:count], self._free[count:]
-            threading.Thread(target=self._work, args=(self._waiting.pop(0), slots), daemon=True).start()
-        return len(self._free) < self._pool.capacity
-
-    def _work(self, job: Job, slots: list[int]) -> None:
-        def start(follower: Job) -> None:
-            self._events.put(partial(self._add, follower))
-
-        say(f"Starting {job.title}.")
-        try:
-            result = _persist(job, self._pool, slots, self._placement, start)
-        except BaseException as error:
-            if not isinstance(error, Stopped):
-                say(f"Failed: {job.title}. {explain(error) if is_expected(error) else traceback.format_exc()}")
-            self._events.put(partial(self._failures.append, (job, error)))
-        else:
-            self._events.put(partial(self._results.update, {job.name: result}))
-            for follower in job.followers:
-                start(follower)
-        self._events.put(partial(self._release, slots))
-
-    def _release(self, slots: list[int]) -> None:
-        self._free = sorted(self._free + slots)
+    (polling := threading.Thread(target=poll, daemon=True)).start()
+    try:
+        result = plan.carry_out(launcher)
+    except BaseException:
+        ended.set()
+        if not stop.is_requested():  # otherwise time is short, and the job's next start polls again
+            poll_last_time(retries=0)
+        raise
+    if refused := poll_last_time(_LAST_TRIES):
+        raise UserError(f"The work is done, but {refused[0].title} could not be started. Run it again.")
+    return result

@@ -1,44 +1,35 @@
-"""The way in: jobs and a placement to results."""
+"""The entry point, which runs jobs with the launcher that a placement names."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
-from infra.devices import Hardware
-from infra.launch.driver import Pool, drive
-from infra.launch.jobs import Job, Machines, every, fetch, unfinished
-from infra.launch.local import LocalPool
+from infra.launch.driver import run_jobs
+from infra.launch.jobs import Job, download_inputs, every, unfinished
+from infra.launch.launcher import Launcher, Machines
+from infra.launch.local import LocalLauncher
 from infra.launch.placement import Placement
-from infra.launch.slurm import partitions, submission
+from infra.launch.slurm.submission import Submitter, submit_and_wait
 from infra.storage.s3 import S3Path
 
 
 def execute(jobs: Sequence[Job], placement: Placement) -> dict[str, Any]:
-    """Do what is not finished, and give the results by job name."""
+    """Run the jobs that are not finished, and return their results by job name."""
     for bucket in {job.out.bucket: job.out for job in every(jobs) if isinstance(job.out, S3Path)}.values():
-        bucket.is_dir()  # a wrong key or bucket of the last job is an error now, and not in two weeks
+        bucket.is_dir()  # a wrong key or bucket of the last job must fail now, and not in two weeks
     if not (jobs := list(unfinished(jobs))):
         return {}
-    fetch(every(follower for job in jobs for follower in job.followers))
-    if placement.launcher == "slurm":
-        return submission.submit_and_follow(jobs, placement, foresee(placement))
-    return drive(jobs, _pool(placement), placement)
+    download_inputs(every(follower for job in jobs for follower in job.followers))
+    return submit_and_wait(jobs, placement) if placement.launcher == "slurm" else run_jobs(jobs, _launcher(placement))
 
 
 def foresee(placement: Placement) -> Machines:
-    """What a job would get. It refuses a request that the cluster can never meet."""
-    if placement.launcher == "slurm":
-        request = partitions.resolve(placement)
-        return Machines(request.ranks, Hardware.typical(gpu=request.has_gpus))
-    pool = _pool(placement)
-    return Machines(pool.ranks, pool.likely_hardware())
+    """Return the machines that a job would get, or refuse a request that the cluster can never meet."""
+    return Submitter(placement).machines if placement.launcher == "slurm" else _launcher(placement).machines
 
 
-def _pool(placement: Placement) -> Pool:
+def _launcher(placement: Placement) -> Launcher:
     if placement.launcher == "ray":
-        from infra.launch.ray.cluster import RayPool
+        from infra.launch.ray.cluster import RayLauncher
 
-        return RayPool(placement)
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ[variable] = "lo"  # these ranks share a machine, so nothing need listen beyond it
-    return LocalPool(placement)
+        return RayLauncher.create(placement)
+    return LocalLauncher.create(placement)

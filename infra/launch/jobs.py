@@ -1,38 +1,31 @@
-"""What a launcher is asked to run. It knows the two shapes of work, and nothing about what they compute."""
+"""A job is what a launcher runs: either one process group or a set of independent pieces, with the jobs after it."""
 
 from __future__ import annotations
 
-import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from infra.errors import Fault, UserError, explain, is_users_mistake
-from infra.storage.files import Location
+from infra.launch.launcher import Launcher, Machines
+from infra.storage.files import Location, short_hash
 from infra.telemetry.terminal import say
 
-if TYPE_CHECKING:
-    from infra.devices import Hardware
-    from infra.launch.launcher import Launcher
-
-
-class Machines(NamedTuple):
-    ranks: int
-    hardware: Hardware
+type Failures = list[tuple[Job, BaseException]]
 
 
 class Plan(NamedTuple):
     settings: dict[str, Any]
-    """Resolved, as a dry run shows them."""
+    """The resolved settings, which a dry run prints."""
     carry_out: Callable[[Launcher], Any]
-    """Its result, if it has one, is plain JSON."""
+    """Does the work. Its result, if it has one, must be plain JSON."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job(ABC):
-    """It must pickle, and its repr must say all that it was asked to do."""
+    """A job must be picklable, and its repr must hold the whole request, because its name is a hash of that."""
 
     stage: ClassVar[str]
     is_distributed: ClassVar[bool] = False
@@ -46,22 +39,22 @@ class Job(ABC):
 
     @abstractmethod
     def plan(self, machines: Machines) -> Plan:
-        """Refuse all that can be refused without doing the work, and say what is to be done. Writes nothing."""
+        """Check the request as far as is possible without doing the work or writing anything, and return a plan."""
 
     @abstractmethod
     def finished(self) -> str | None:
-        """A sentence that says so, if nothing is left to do."""
+        """Return a message for the user if nothing is left to do, and otherwise None."""
 
     def stored_result(self) -> Any:
-        """What carrying it out would give, of a job that is finished."""
+        """Return the result that a finished job has stored."""
         return None
 
     def downloads(self) -> list[tuple[Callable[[Any], object], Hashable]]:
-        """Calls that fetch what the work will need. They are made before submitting, as nodes may have no internet."""
+        """Return (function, argument) pairs to call before submission, because nodes may have no internet."""
         return []
 
     def progress(self) -> int:
-        """A number that grows whenever work is saved."""
+        """Return a number that grows whenever work is saved."""
         return 0
 
     @property
@@ -74,32 +67,29 @@ class Job(ABC):
 
     @property
     def name(self) -> str:
-        """STAGE-LABEL.FOLDER.REQUEST, the last two as hashes. The same request has the same name every time."""
+        """The name is STAGE-LABEL.FOLDER.REQUEST, with the last two as hashes, so equal requests have equal names."""
         label = re.sub(r"[^A-Za-z0-9]+", "-", self.label or self.out.name).strip("-")[:40]
-        return f"{self.stage}-{label}.{folder_tag(self.stage, self.out)}.{_tag(repr(self))}"
+        return f"{self.stage}-{label}.{folder_tag(self.stage, self.out)}.{short_hash(repr(self))}"
 
 
 def folder_tag(stage: str, folder: Location) -> str:
-    return _tag(f"{stage} {folder.resolve()}")
-
-
-def _tag(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:8]
+    return short_hash(f"{stage} {folder.resolve()}")
 
 
 def every(jobs: Iterable[Job]) -> Iterator[Job]:
+    """Walk the trees of jobs, each job before its followers."""
     for job in jobs:
         yield job
         yield from every(job.followers)
 
 
-def fetch(jobs: Iterable[Job]) -> None:
+def download_inputs(jobs: Iterable[Job]) -> None:
     for download, what in dict.fromkeys(call for job in jobs for call in job.downloads()):
         download(what)
 
 
 def unfinished(jobs: Iterable[Job], tell: Callable[[str], None] = say) -> Iterator[Job]:
-    """The same trees without their finished jobs, whose followers move up."""
+    """Yield the same trees without their finished jobs. The followers of a finished job take its place."""
     for job in jobs:
         try:
             finished = job.finished()
@@ -114,27 +104,11 @@ def unfinished(jobs: Iterable[Job], tell: Callable[[str], None] = say) -> Iterat
             yield replace(job, followers=tuple(unfinished(job.followers, tell)))
 
 
-def raise_failures(failures: list[tuple[Job, BaseException]], total: int) -> None:
+def raise_failures(failures: Failures, jobs: Iterable[Job]) -> None:
+    total = len(list(every(jobs)))
     if failures and total == 1:
         raise failures[0][1]
     if failures:
         kind = UserError if all(is_users_mistake(error) for _, error in failures) else Fault
         lines = "".join(f"\n  {job.title}: {explain(error)}" for job, error in failures)
         raise kind(f"{len(failures)} of {total} jobs failed. The same command does only what is missing.{lines}")
-
-
-@dataclass
-class RestartPolicy:
-    """Restarts go on for as long as they get somewhere."""
-
-    progress: int = -1
-    fruitless: int = 0
-
-    def allows_restart(self, job: Job, most_fruitless: int) -> bool:
-        try:
-            progress = job.progress()
-        except (Fault, UserError, OSError):  # the storage may be what failed
-            progress = max(0, self.progress)
-        self.fruitless = 0 if progress > self.progress else self.fruitless + 1
-        self.progress = progress
-        return self.fruitless < most_fruitless

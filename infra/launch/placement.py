@@ -1,9 +1,9 @@
 """Where and how jobs are to run, as opposed to what they compute."""
 
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 LauncherName = Literal["local", "slurm", "ray"]
 _MOST_CPUS_BY_DEFAULT = 8
@@ -18,17 +18,21 @@ class Placement:
     detach: bool = False
     sbatch_options: dict[str, str | bool] = field(default_factory=dict)
     jobs_folder: Path = Path()
-    """For Slurm's logs and the frozen code. Every node must see it."""
+    """The folder for Slurm's logs and the frozen code. Every node must see it."""
     packages: tuple[Path, ...] = ()
-    """The code that jobs run."""
+    """The folders of the code that jobs run."""
     fruitless_restarts: int = 3
     stall_seconds: float = 1800
     prometheus_targets: Path | None = None
     prometheus_address: str = "127.0.0.1"
 
-    def cpus_for_a_rank(self, share_of_its_node: int) -> int:
-        return self.cpus_per_rank or max(1, min(_MOST_CPUS_BY_DEFAULT, share_of_its_node))
+    def cpus_for_a_rank(self, available: int) -> int:
+        return self.cpus_per_rank or max(1, min(_MOST_CPUS_BY_DEFAULT, available))
 
     def copy_code(self, folder: Path) -> None:
+        """Copy the bytecode too, which saves the job compiling it. `*.pyc.*` is bytecode that is being written."""
         for package in self.packages:
-            shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+            shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("*.pyc.*"))
+
+    def with_code_in(self, folder: Path) -> Self:
+        return replace(self, packages=tuple(folder / package.name for package in self.packages))

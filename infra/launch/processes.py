@@ -1,4 +1,7 @@
-"""Ranks as processes on this machine."""
+"""Runs ranks as processes on this machine.
+
+`torch.multiprocessing.spawn` would import PyTorch in the parent, and reports a rank's error only as text.
+"""
 
 import multiprocessing
 import os
@@ -7,7 +10,7 @@ import signal
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
@@ -17,16 +20,16 @@ from typing import Any
 
 from infra.errors import Fault, RankLost, Stopped
 from infra.launch import stop
-from infra.launch.rank import Rank
+from infra.launch.rank import Rank, Work
 
 CONTEXT = multiprocessing.get_context("spawn")  # a fork would inherit this process's CUDA context and threads
 _POLL_SECONDS = 0.1
 
 
-def run_ranks(work: Callable[[Rank], Any], ranks: Sequence[Rank], *, saves: bool = True) -> list:
-    """Run `work` in a process for each rank. If it `saves`, a stop request is passed on and waited for."""
+def run_ranks(work: Work, ranks: Sequence[Rank], *, saves: bool = True) -> list:
+    """Run `work` in a process for each rank. If it `saves`, a stop request is forwarded, and else it kills them."""
     with tempfile.TemporaryDirectory(prefix="dit-ranks-") as scratch, stop.deferred() if saves else nullcontext():
-        # Through a file, not a pipe: each start would wait for the new process to import torch and read it.
+        # The work goes through a file. With a pipe, each start would wait for the new process to import torch.
         (Path(scratch) / "work").write_bytes(pickle.dumps(work))
         children: dict[Connection, tuple[Rank, BaseProcess]] = {}
         try:
@@ -50,12 +53,12 @@ def run_ranks(work: Callable[[Rank], Any], ranks: Sequence[Rank], *, saves: bool
 
 def _supervise(children: dict[Connection, tuple[Rank, BaseProcess]], saves: bool) -> list:
     results: dict[Connection, Any] = {}
-    passed_on = False
+    forwarded = False
     while running := children.keys() - results.keys():
         if not saves:
             stop.check()
-        elif stop.is_requested() and not passed_on:
-            passed_on = True
+        elif stop.is_requested() and not forwarded:
+            forwarded = True
             for report in running:
                 os.kill(children[report][1].pid or os.getpid(), signal.SIGUSR2)
         failures = []
@@ -85,13 +88,13 @@ def _child(rank: Rank, work: Path, report: Connection) -> None:
         stop.request()  # so that a late signal raises nothing
     except (Exception, Stopped) as error:
         stop.request()
-        report.send((portable(error, rank), None))
+        report.send((picklable(error, rank), None))
         threading.Event().wait()  # an exit would break the peers' collectives, and their errors would hide this one
     report.send((None, result))
 
 
-def portable(error: BaseException, rank: Rank | None = None) -> BaseException:
-    """For another process, with a rank's traceback. Some libraries' exceptions do not come out of a pickle."""
+def picklable(error: BaseException, rank: Rank | None = None) -> BaseException:
+    """Prepare an error for another process, with the rank's traceback. Some libraries' errors cannot be unpickled."""
     if rank:
         error.add_note(f"On rank {rank.index}:\n{traceback.format_exc()}")
     try:

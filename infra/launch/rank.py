@@ -1,6 +1,6 @@
-"""A process's place among its peers. The launcher sets every field; nothing is guessed from host names.
+"""A process's rank in its job. The launcher sets every field, and nothing is guessed from host names.
 
-PyTorch is imported where it is used, as a process that only starts ranks would wait seconds for it.
+PyTorch is imported where it is used, because a process that only starts ranks would wait seconds for it.
 """
 
 import atexit
@@ -17,18 +17,22 @@ from infra.telemetry.terminal import progress
 if TYPE_CHECKING:
     import torch
 
+type Work[Result] = Callable[[Rank], Result]
+
 
 @dataclass(frozen=True)
 class Rank:
+    """`index`, `count` and `local_index` are PyTorch's RANK, WORLD_SIZE and LOCAL_RANK."""
+
     index: int = 0
     count: int = 1
     local_index: int = 0
     local_count: int = 1
-    """The ranks that share this machine's cores."""
+    """The number of ranks that share this machine's cores."""
     rendezvous: Path | tuple[str, int] | None = None
-    """Where the ranks meet: a file, or the host and port of a TCPStore. A lone rank needs none."""
+    """The file of a FileStore, or the host and port of a TCPStore. A single rank needs neither."""
     gpu: int | None = None
-    """Its number among the visible ones, where that is not `local_index`."""
+    """The index of this rank's GPU among the visible ones. The default is `local_index`."""
     timeout: timedelta = timedelta(minutes=30)
     """How long a collective waits for the other ranks."""
 
@@ -55,11 +59,11 @@ class Rank:
         return max(1, cpu_cores() // self.local_count)
 
     def share[Piece](self, pieces: Sequence[Piece]) -> Sequence[Piece]:
-        """This rank's part of independent pieces of work."""
+        """Return this rank's part of independent pieces of work."""
         return pieces[self.index :: self.count]
 
     def progress(self, label: str, total: int) -> AbstractContextManager[Callable[[float], None]]:
-        """Progress through this rank's share. The shares are alike, so only the leader shows its own."""
+        """Track progress through this rank's share. The shares are alike, so only rank 0 shows a bar."""
         label += f" on the first of {self.count} ranks" if self.count > 1 else ""
         return progress(label, total, show=self.is_leader)
 
@@ -73,7 +77,7 @@ class Rank:
 
     @contextmanager
     def process_group(self) -> Iterator[None]:
-        """Join the other ranks, for collectives."""
+        """Initialise the default process group, and end with a barrier."""
         import torch.distributed as dist
 
         if not dist.is_initialized():  # DeepSpeed keeps the first group that it sees, so a process only ever has one
@@ -96,3 +100,10 @@ class Rank:
         if isinstance(self.rendezvous, tuple):
             return dist.TCPStore(*self.rendezvous, timeout=self.timeout)
         return dist.FileStore(str(self.rendezvous), self.count) if self.rendezvous else dist.HashStore()
+
+
+def open_store() -> "torch.distributed.TCPStore":
+    """Serve a rendezvous for ranks on several nodes. It takes a free port, and listens on every address."""
+    import torch.distributed as dist
+
+    return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)

@@ -1,4 +1,4 @@
-"""Requests to stop: TERM, USR2 and Ctrl-C. NCCL has claimed USR1.
+"""Handles the signals that ask a process to stop: TERM, USR2 and Ctrl-C. USR1 is left to NCCL, which uses it.
 
 The first request raises `Stopped` at once, unless the process has something to save and has `deferred` it.
 Later ones change nothing, except that a second Ctrl-C ends the process without saving.
@@ -14,7 +14,7 @@ from infra.errors import Stopped
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT)
 
-# Lists, because a signal handler may take no lock.
+# These are lists because a signal handler may take no lock.
 _received: list[int] = []
 _deferrals: list[None] = []
 
@@ -44,7 +44,7 @@ def hold_back() -> None:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Within this, a request only sets the flag."""
+    """Within this block, a stop request raises nothing. The caller polls `is_requested` or `check`."""
     _deferrals.append(None)
     try:
         yield
@@ -53,7 +53,7 @@ def deferred() -> Iterator[None]:
 
 
 def request() -> None:
-    """Set the flag, for a request that did not come as a signal."""
+    """Record a stop request that did not come as a signal."""
     _received.append(signal.SIGUSR2)
 
 

@@ -14,7 +14,7 @@ class Vote:
         self._counted = torch.cuda.Event() if rank.device.type == "cuda" else None
 
     def anyone(self, mine: bool) -> bool:
-        """Whether any rank said yes at the call before. By then a GPU has the next step queued, so it stays busy."""
+        """Return whether any rank voted yes in the previous call. The delay keeps the next step queued on the GPU."""
         if self._rank.count == 1:
             return mine
         if self._tally is not None:

@@ -139,6 +139,10 @@ def sha256_of(path: Location) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def short_hash(text: str, digits: int = 8) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:digits]
+
+
 def subfolders_and_files(folder: Location) -> tuple[list[str], list[str]]:
     """Their names. A folder that is absent or closed to this user has none."""
     if isinstance(folder, S3Path):

@@ -31,11 +31,11 @@ _CHECKSUMS = "request_checksum_calculation"
 _READ_BYTES = 8 * 2**20
 _creating_client = threading.Lock()
 _patient = threading.Event()
-listed: dict[str, "S3Path"] = {}
+listable: dict[str, "S3Path"] = {}
 """For each bucket in use, a folder that this process may list. A role is often limited to a prefix."""
 
 
-def be_patient() -> None:
+def wait_out_outages() -> None:
     """Wait out an outage from now on. Until the store has answered once, a wrong address is likelier than one."""
     _patient.set()
 
@@ -100,7 +100,7 @@ class S3Path:
 
     def is_dir(self) -> bool:
         page = self._request(lambda s3: s3.list_objects_v2(Bucket=self.bucket, Prefix=self._prefix, MaxKeys=1))
-        listed.setdefault(self.bucket, self)
+        listable.setdefault(self.bucket, self)
         return bool(page.get("Contents"))
 
     def exists(self) -> bool:
@@ -196,7 +196,7 @@ class S3Path:
                     ) from None
                 time.sleep(wait)
             else:
-                be_patient()
+                wait_out_outages()
                 return result
         raise AssertionError("the last try returns or raises")
 

@@ -1,6 +1,5 @@
 """Each rank serves its gauges on a free port, and announces that port in a file for Prometheus to discover."""
 
-import hashlib
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,7 +10,7 @@ from typing import Any
 import psutil
 
 from infra.errors import Fault
-from infra.storage.files import write_json
+from infra.storage.files import short_hash, write_json
 from infra.telemetry import gauges
 from infra.telemetry.terminal import say
 
@@ -48,15 +47,15 @@ class Exporter:
                 say(f"Prometheus will not see this job. {error}")
             yield
 
-    def withdraw(self, rank: int | None) -> None:
-        """Remove the files of ranks that were killed: of one, or of all."""
+    def remove_targets(self, rank: int | None) -> None:
+        """Remove the target file that a killed rank left behind, or those of all ranks if `rank` is None."""
         for file in self.targets.glob(f"{self._name}-{'*' if rank is None else rank}.json"):
             with suppress(OSError):
                 file.unlink()
 
     @property
     def _name(self) -> str:
-        return f"{self.stage}-{hashlib.sha256(self.folder.encode()).hexdigest()[:12]}"
+        return f"{self.stage}-{short_hash(self.folder, 12)}"
 
 
 def _shut(server: Any) -> None:

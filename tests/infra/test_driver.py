@@ -4,14 +4,14 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from infra.errors import Fault, UserError
-from infra.launch import followers
-from infra.launch.driver import Pool, drive
+from infra.launch import driver
+from infra.launch.driver import run_job, run_jobs
 from infra.launch.jobs import Job, Plan, unfinished
+from infra.launch.launcher import Launcher, Machines
 from infra.launch.placement import Placement
 from infra.launch.slurm.queue import seconds
 
@@ -37,20 +37,18 @@ class Piece(Job):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gang(Piece):
-    stage = "gang"
+class Distributed(Piece):
+    stage = "distributed"
     is_distributed = True
 
 
-class Devices(Pool):
-    def __init__(self, capacity, ranks):
-        self.capacity, self.ranks = capacity, ranks
+class NoRanks(Launcher):
+    def _start(self, work, count, distributed):
+        raise AssertionError("these jobs start no ranks")
 
-    def likely_hardware(self):
-        return None
 
-    def launcher(self, watch, slots):
-        return SimpleNamespace(machines=None)
+def devices(capacity=1, ranks=1, **placement):
+    return NoRanks(placement=Placement(**placement), machines=Machines(ranks, None), capacity=capacity)
 
 
 def failing(error):
@@ -63,20 +61,22 @@ def failing(error):
 def test_a_follower_starts_when_its_file_appears_while_the_job_goes_on():
     followed = threading.Event()
     follower = Piece(out=Path("score"), needs=Path("checkpoint"), work=followed.set)
-    job = Gang(out=Path("run"), followers=(follower,), work=lambda: Path("checkpoint").touch() or followed.wait(60))
-    assert drive([job], Devices(capacity=3, ranks=2), Placement())[job.name] is True
+    job = Distributed(
+        out=Path("run"), followers=(follower,), work=lambda: Path("checkpoint").touch() or followed.wait(60)
+    )
+    assert run_jobs([job], devices(capacity=3, ranks=2))[job.name] is True
 
 
-def test_waiting_gangs_go_first_and_a_failure_stops_only_its_own_followers():
+def test_waiting_distributed_jobs_go_first_and_a_failure_stops_only_its_own_followers():
     started = []
 
     def trial(name, **more):
         score = Piece(out=Path(f"score-{name}"), started=started)
-        return Gang(out=Path(name), started=started, followers=(score,), **more)
+        return Distributed(out=Path(name), started=started, followers=(score,), **more)
 
     trials = [trial("large"), trial("broken", work=failing(Fault("no GPU"))), trial("small")]
-    with pytest.raises(Fault, match=r"1 of 6 jobs failed.*\n  gang broken: no GPU$"):
-        drive(trials, Devices(capacity=1, ranks=1), Placement())
+    with pytest.raises(Fault, match=r"1 of 6 jobs failed.*\n  distributed broken: no GPU$"):
+        run_jobs(trials, devices())
     assert started == ["large", "broken", "small", "score-large", "score-small"]
 
 
@@ -85,20 +85,20 @@ def test_restarts_go_on_while_they_get_somewhere_and_never_follow_a_users_error(
         Path(f"saved-{min(5, len(job.started))}").touch()
         raise Fault("lost")
 
-    job, placement = Gang(out=Path("run"), work=saves_five_times), Placement(launcher="ray", fruitless_restarts=3)
+    job, cluster = Distributed(out=Path("run"), work=saves_five_times), devices(launcher="ray", fruitless_restarts=3)
     with pytest.raises(Fault):
-        drive([job], Devices(1, 1), placement)
+        run_jobs([job], cluster)
     assert len(job.started) == 5 + 3
-    job = Gang(out=Path("run"), work=failing(UserError("typo")))
+    job = Distributed(out=Path("run"), work=failing(UserError("typo")))
     with pytest.raises(UserError):
-        drive([job], Devices(1, 1), placement)
+        run_jobs([job], cluster)
     assert len(job.started) == 1
 
 
 def test_the_follower_of_a_finished_job_inherits_what_that_waited_for():
     Path("samples").touch()
     samples = Piece(out=Path("samples"), needs=Path("checkpoint"), followers=(Piece(out=Path("score")),))
-    (left,) = unfinished([Gang(out=Path("run"), followers=(samples,))])
+    (left,) = unfinished([Distributed(out=Path("run"), followers=(samples,))])
     assert [(job.out.name, job.needs.name) for job in left.followers] == [("score", "checkpoint")]
 
 
@@ -109,7 +109,7 @@ def test_slurms_durations():
 
 
 def test_a_follower_that_cannot_be_started_blocks_no_other_and_fails_the_job_in_the_end(monkeypatch):
-    monkeypatch.setattr(followers, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(driver, "_RETRY_SECONDS", 0)
     Path("checkpoint").touch()
     started = []
 
@@ -118,11 +118,11 @@ def test_a_follower_that_cannot_be_started_blocks_no_other_and_fails_the_job_in_
             raise UserError("too many jobs")
         started.append(follower.out.name)
 
-    job = Gang(
+    job = Distributed(
         out=Path("run"), followers=tuple(Piece(out=Path(name), needs=Path("checkpoint")) for name in ("refused", "b"))
     )
     with pytest.raises(UserError, match="piece refused could not be started"):
-        followers.carry_out(job, SimpleNamespace(machines=None), start)
+        run_job(job, devices(), start)
     assert started == ["b"]
 
 

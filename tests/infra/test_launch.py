@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
+from operator import attrgetter
 
 import psutil
 import pytest
@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from infra.errors import Fault, UserError
-from infra.launch.launcher import Watch
-from infra.launch.local import count_ranks
+from infra.launch.local import LocalLauncher, count_ranks
+from infra.launch.placement import Placement
 from infra.launch.rank import Rank
 from tests.support import launch
 from tests.waiting import wait_for
@@ -79,8 +79,8 @@ def test_one_failure_stops_every_rank_and_is_the_one_reported(how, error, text):
 
 @pytest.mark.parametrize(("stall_minutes", "timeout_minutes"), [(1, 30), (30, 60), (240, 480)])
 def test_a_collective_waits_longer_than_the_watchdog(stall_minutes, timeout_minutes):
-    watch = Watch(None, 60 * stall_minutes, False, Path.cwd())
-    assert watch.run(lambda rank: rank.timeout, 0, Rank()) == timedelta(minutes=timeout_minutes)
+    launcher = LocalLauncher.create(Placement(ranks_per_node=1, stall_seconds=60 * stall_minutes))
+    assert launcher.run_distributed(attrgetter("timeout")) == [timedelta(minutes=timeout_minutes)]
 
 
 def test_the_group_is_bound_to_the_ranks_own_gpu(monkeypatch):

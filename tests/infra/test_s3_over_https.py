@@ -96,7 +96,7 @@ def test_aws_itself_keeps_its_checksums(monkeypatch):
 
 
 def test_a_tls_error_in_mid_body_is_tried_again(store):
-    s3.be_patient()
+    s3.wait_out_outages()
     store.garbled = 2
     assert FILE.read_bytes() == b"stored"
     store.garbled = 3
@@ -114,6 +114,6 @@ def test_expired_credentials_are_a_sentence_and_are_asked_for_again(monkeypatch)
     issue(2001)
     with pytest.raises(Fault, match="still expired"):
         FILE.read_bytes()
-    s3.be_patient()
+    s3.wait_out_outages()
     monkeypatch.setattr(s3.time, "sleep", lambda _: issue(2999))
     assert FILE.read_bytes() == b"stored"

@@ -1,35 +1,36 @@
-"""Pieces as Ray tasks, and gangs through Ray Train."""
+"""Runs independent pieces as Ray tasks, and distributed jobs through Ray Train.
+
+Ray's retries are not used: a restart must plan again from the newest checkpoint, and never follow a user's mistake.
+"""
 
 import logging
 import os
 import re
 import socket
 import tempfile
-import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import wait
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import ray
-import torch.distributed as dist
 
+from infra.background import in_thread
 from infra.devices import Hardware
 from infra.errors import RankLost, Stopped, UserError, is_users_mistake, likeliest_cause
 from infra.launch import stop
-from infra.launch.driver import Pool
-from infra.launch.jobs import Machines
-from infra.launch.launcher import Launcher, Watch, Work
+from infra.launch.launcher import Launcher, Machines
 from infra.launch.placement import Placement
-from infra.launch.processes import portable
-from infra.launch.rank import Rank
+from infra.launch.processes import picklable
+from infra.launch.rank import Rank, Work, open_store
 from infra.launch.ray import ADDRESS_FILE, has_working_dir
 from infra.storage import s3
+from infra.storage.files import Location
 from infra.telemetry.terminal import say
 
 _ROOM_POLL_SECONDS = 60
@@ -37,36 +38,64 @@ _POLL_SECONDS = 0.2
 _NO_HEAD = "Start one with `make ray-up`, or set RAY_ADDRESS."
 
 
-class RayPool(Pool):
-    """Only the nodes that have joined count, so an autoscaling cluster needs its `min_workers`."""
+@dataclass(frozen=True, kw_only=True)
+class RayLauncher(Launcher):
+    resources: dict[str, int]
+    """The CPUs and GPUs of one rank."""
+    slots_per_node: int
 
-    def __init__(self, placement: Placement) -> None:
+    @classmethod
+    def create(cls, placement: Placement) -> Self:
+        """Only the nodes that have joined count, so an autoscaling cluster needs its `min_workers`."""
         _connect(placement)
         shapes = _node_shapes()
         most_gpus = max(gpus for _, gpus in shapes)
         cpus = placement.cpus_for_a_rank(min((cpus // gpus for cpus, gpus in shapes if gpus), default=1))
-        self._resources = {"CPU": cpus, "GPU": min(1, most_gpus)}
-        slots = _slots(shapes, self._resources)
-        self.ranks = (placement.nodes or 1) * (placement.ranks_per_node or most_gpus or 1)
-        self.capacity, self._sharers = sum(slots), max(slots)
-        if self.ranks > self.capacity:
+        resources = {"CPU": cpus, "GPU": min(1, most_gpus)}
+        slots = _slots(shapes, resources)
+        ranks, room = (placement.nodes or 1) * (placement.ranks_per_node or most_gpus or 1), sum(slots)
+        if ranks > room:
             raise UserError(
-                f"The job needs {self.ranks} ranks, each with {cpus} CPUs{' and a GPU' * bool(most_gpus)}, but the "
-                f"Ray cluster has room for {self.capacity}: it has {sum(cpus for cpus, _ in shapes)} CPUs and "
+                f"The job needs {ranks} ranks, each with {cpus} CPUs{' and a GPU' * bool(most_gpus)}, but the "
+                f"Ray cluster has room for {room}: it has {sum(cpus for cpus, _ in shapes)} CPUs and "
                 f"{sum(gpus for _, gpus in shapes)} GPUs. Lower --nodes or --ranks-per-node, or add nodes."
             )
+        guess = Machines(ranks, Hardware.typical(gpu=most_gpus > 0))
+        return cls(placement=placement, machines=guess, capacity=room, resources=resources, slots_per_node=max(slots))
 
-    def likely_hardware(self) -> Hardware:
-        return Hardware.typical(gpu=self._resources["GPU"] > 0)
+    def for_job(self, stage: str, out: Location, slots: Sequence[int] | None = None) -> Self:
+        launcher = super().for_job(stage, out, slots)
+        return replace(launcher, machines=launcher.machines._replace(hardware=self._worker_hardware))
 
     @cached_property
-    def _hardware(self) -> Hardware:
-        """Of a worker: the head may have no GPU."""
-        return _as_tasks(lambda _: Hardware.here(), [Rank()], self._resources)[0]
+    def _worker_hardware(self) -> Hardware:
+        """Ask a worker, because the head may have no GPU."""
+        return _as_tasks(lambda _: Hardware.here(), [Rank()], self.resources)[0]
 
-    def launcher(self, watch: Watch, slots: Sequence[int] | None) -> Launcher:
-        machines = Machines(len(slots) if slots else self.ranks, self._hardware)
-        return _Ray(machines, watch, None, self._resources, self._sharers)
+    def _start(self, work: Work, count: int, distributed: bool) -> list:
+        for folder in list(s3.listable.values()):
+            _check_workers_reach(folder)
+        if not distributed:
+            return _as_tasks(work, [Rank(i, count, 0, self.slots_per_node) for i in range(count)], self.resources)
+        mailbox = _start_mailbox()
+        with stop.deferred():
+            # On the main thread, Ray Train would take over Ctrl-C and abort without saving.
+            fit = in_thread(_fit, partial(_train_worker, work, mailbox, self.slots_per_node), count, self.resources)
+            next_check = 0.0
+            while wait([fit], _POLL_SECONDS).not_done:
+                if time.monotonic() > next_check:
+                    next_check = time.monotonic() + _ROOM_POLL_SECONDS
+                    if (room := sum(_slots(_node_shapes(), self.resources))) < count:
+                        say(f"Waiting for nodes to come back: the cluster has room for {room} of {count} ranks.")
+                if stop.is_requested() and not ray.get(mailbox.request_stop.remote()):
+                    raise Stopped  # no rank has started, so there is nothing to save
+        outcomes = ray.get(mailbox.outcomes.remote())
+        failures = [failure for failure, _ in outcomes.values() if failure]
+        if lost := fit.exception():
+            failures.append(_lost_worker(lost))
+        if failures:
+            raise likeliest_cause(failures)
+        return [outcomes[index][1] for index in range(count)]
 
 
 def _node_shapes() -> list[tuple[int, int]]:
@@ -79,7 +108,7 @@ def _slots(shapes: list[tuple[int, int]], resources: dict[str, int]) -> list[int
 
 
 def _check_head() -> None:
-    """Ray would try a head that has gone for many minutes."""
+    """Fail at once if the head is gone. Ray would keep trying it for many minutes."""
     address = os.environ.get("RAY_ADDRESS") or (ADDRESS_FILE.read_text().strip() if ADDRESS_FILE.exists() else "")
     if where := re.fullmatch(r"([\w.-]+):(\d+)", address):
         try:
@@ -102,12 +131,12 @@ def _connect(placement: Placement) -> None:
         except ConnectionError:
             raise UserError(f"There is no Ray cluster here. {_NO_HEAD}") from None
         finally:
-            stop.listen()  # Ray has put in a handler of its own, which exits
+            stop.listen()  # Ray has installed a signal handler of its own, which exits
 
 
 @cache
 def _check_workers_reach(folder: s3.S3Path) -> None:
-    """A rank would take missing credentials for an outage, and wait."""
+    """Check the workers' S3 credentials first, because a rank would take missing ones for an outage, and wait."""
     reach = ray.remote(num_cpus=0, max_retries=0)(lambda: folder.is_dir())
     try:
         ray.get(reach.remote())
@@ -117,90 +146,44 @@ def _check_workers_reach(folder: s3.S3Path) -> None:
         raise UserError(f"{cause} Ray's workers do not have this shell's: set them before `make ray-up`.") from None
 
 
-@dataclass(frozen=True)
-class _Ray(Launcher):
-    resources: dict[str, int]
-    sharers: int
+def _start_mailbox() -> Any:
+    """Start the actor from which ranks read a stop request, and to which they report. Ray Train offers neither."""
 
-    def _watched(self, start: Callable[[Work, int], Any], work: Work, count: int) -> Any:
-        for folder in list(s3.listed.values()):
-            _check_workers_reach(folder)
-        return super()._watched(start, work, count)
-
-    def _start_independent(self, work: Work, count: int) -> list:
-        return _as_tasks(work, [Rank(index, count, 0, self.sharers) for index in range(count)], self.resources)
-
-    def _start_distributed(self, work: Work, count: int) -> list:
-        board = _new_board()
-        fitting: Future[None] = Future()
-
-        def fit() -> None:
-            try:
-                _fit(partial(_train_worker, work, board, self.sharers), count, self.resources)
-                fitting.set_result(None)
-            except BaseException as error:
-                fitting.set_exception(error)
-
-        with stop.deferred():
-            # In a thread, because on the main one Ray Train takes over Ctrl-C, and aborts without saving.
-            threading.Thread(target=fit, daemon=True).start()
-            next_look = 0.0
-            while not fitting.done():
-                if time.monotonic() > next_look:
-                    next_look = time.monotonic() + _ROOM_POLL_SECONDS
-                    if (room := sum(_slots(_node_shapes(), self.resources))) < count:
-                        say(f"Waiting for nodes to come back: the cluster has room for {room} of {count} ranks.")
-                if stop.is_requested() and not ray.get(board.request_stop.remote()):
-                    raise Stopped  # it is still waiting for room
-                time.sleep(_POLL_SECONDS)
-        failures, results = ray.get(board.reports.remote())
-        if lost := fitting.exception():
-            failures.append(_lost_worker(lost))
-        if failures:
-            raise likeliest_cause(failures)
-        return [results[index] for index in range(count)]
-
-
-def _new_board() -> Any:
-    """Where a gang's ranks read a stop request and leave their outcomes. Defined here, its process imports no torch."""
-
-    class Board:
+    class Mailbox:  # a local class is pickled by value, so the actor imports neither this module nor PyTorch
         def __init__(self) -> None:
-            self._asked = self._started = False
-            self._failures: list = []
-            self._results: dict = {}
+            self._is_stopping = self._has_started = False
+            self._outcomes: dict[int, tuple] = {}
 
         def request_stop(self) -> bool:
-            self._asked = True
-            return self._started
+            self._is_stopping = True
+            return self._has_started
 
         def must_stop(self) -> bool:
-            self._started = True
-            return self._asked
+            self._has_started = True
+            return self._is_stopping
 
-        def report(self, index: int, failure: BaseException | None, result: Any) -> None:
-            self._failures += [failure] if failure else []
-            self._results[index] = result
+        def report(self, index: int, outcome: tuple) -> None:
+            self._outcomes[index] = outcome
 
-        def reports(self) -> tuple[list, dict]:
-            return self._failures, self._results
+        def outcomes(self) -> dict[int, tuple]:
+            return self._outcomes
 
     beside_driver = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    return ray.remote(Board).options(num_cpus=0, label_selector=beside_driver).remote()
+    return ray.remote(Mailbox).options(num_cpus=0, label_selector=beside_driver).remote()
 
 
-def _fit(worker: Any, count: int, resources: dict[str, int]) -> None:
+def _fit(worker: Callable[[], None], count: int, resources: dict[str, int]) -> None:
     from ray.train import RunConfig, ScalingConfig
-    from ray.train.backend import Backend
-    from ray.train.torch import TorchConfig, TorchTrainer
+    from ray.train.backend import Backend, BackendConfig
+    from ray.train.torch import TorchTrainer
 
     class SharedGPUs(Backend):
         share_cuda_visible_devices = True
 
-    class WithoutProcessGroup(TorchConfig):
-        """Ray's group names no device, so NCCL takes LOCAL_RANK's, which need not be the GPU that Ray gave the rank."""
+    class WithoutProcessGroup(BackendConfig):
+        """TorchConfig's group names no device, so NCCL would take LOCAL_RANK's, which need not be the rank's GPU."""
 
-        backend_cls = SharedGPUs
+        backend, backend_cls = "none", SharedGPUs
 
     # Checkpoints and restarts are ours, so Ray's folder holds nothing that matters. A reused name would resume.
     with tempfile.TemporaryDirectory(prefix="dit-ray-", ignore_cleanup_errors=True) as folder:
@@ -214,25 +197,25 @@ def _fit(worker: Any, count: int, resources: dict[str, int]) -> None:
         ).fit()
 
 
-def _train_worker(work: Work, board: Any, sharers: int) -> None:
+def _train_worker(work: Work, mailbox: Any, local_count: int) -> None:
     from ray.train import get_context
     from ray.train.collective import broadcast_from_rank_zero
     from ray.train.torch import get_device
 
-    def watch_board() -> None:
+    def wait_for_stop() -> None:
         with suppress(ray.exceptions.RayError):
-            while not ray.get(board.must_stop.remote()):
+            while not ray.get(mailbox.must_stop.remote()):
                 time.sleep(_POLL_SECONDS)
         stop.request()
 
-    threading.Thread(target=watch_board, daemon=True).start()
+    in_thread(wait_for_stop)
     context = get_context()
     index, count = context.get_world_rank(), context.get_world_size()
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) if count > 1 and not index else None
-    rendezvous = broadcast_from_rank_zero(store and (ray.util.get_node_ip_address(), store.port))
-    rank = Rank(index, count, context.get_local_rank(), sharers, rendezvous, get_device().index)
+    store = open_store() if count > 1 and not index else None
+    rendezvous = broadcast_from_rank_zero((ray.util.get_node_ip_address(), store.port) if store else None)
+    rank = Rank(index, count, context.get_local_rank(), local_count, rendezvous, get_device().index)
     failure, result = _attempt(work, rank)
-    ray.get(board.report.remote(index, failure, result))
+    ray.get(mailbox.report.remote(index, (failure, result)))
     if failure and count > 1 and not isinstance(failure, Stopped):  # so that Ray ends the others, which wait for it
         raise RuntimeError(f"rank {index} failed")
 
@@ -241,7 +224,7 @@ def _attempt(work: Work, rank: Rank) -> tuple[BaseException | None, Any]:
     try:
         return None, work(rank)
     except (Exception, Stopped) as error:
-        return portable(error, rank), None
+        return picklable(error, rank), None
 
 
 def as_task(resources: dict[str, int]) -> Any:

@@ -1,4 +1,7 @@
-"""`make ray-up` and `make ray-down`: a Ray head in the current folder, on loopback by default."""
+"""`make ray-up` and `make ray-down` start and stop a Ray head in the current folder, on loopback by default.
+
+`ray stop` is not used, because it ends every Ray process on the machine and does not let jobs save.
+"""
 
 import json
 import os
@@ -31,7 +34,7 @@ def up(arguments: list[str]) -> None:
     environment |= os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
     if not any(argument.startswith("--node-ip-address") for argument in arguments):
         arguments = ["--node-ip-address=127.0.0.1", *arguments]
-        # Without the first, Ray swaps 127.0.0.1 for the outward address.
+        # Without the first variable, Ray swaps 127.0.0.1 for the outward address.
         environment |= {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "GLOO_SOCKET_IFNAME": "lo",
@@ -77,7 +80,7 @@ def down() -> None:
 
 
 def _stop_jobs(head: psutil.Process) -> None:
-    """As `ray job stop` does, so that they save. Ray marks each job's processes with its configuration."""
+    """Signal the jobs as `ray job stop` does, so that they save. Their processes have JOB_CONFIG set."""
     drivers = []
     for process in head.children(recursive=True):
         with suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""Ranks on the nodes of this job. srun starts one task on each node, and that task starts the node's ranks."""
+"""Runs ranks on the nodes of this job. srun starts one task on each node, and that task starts the node's ranks."""
 
 import os
 import pickle
@@ -7,24 +7,26 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import batched
 from pathlib import Path
+from typing import Self
 
 import torch
-import torch.distributed as dist
 
 from infra.devices import Hardware
 from infra.errors import RankLost, Stopped, likeliest_cause
 from infra.launch import stop
-from infra.launch.jobs import Job, Machines
-from infra.launch.launcher import Launcher, Watch, Work
+from infra.launch.jobs import Job
+from infra.launch.launcher import Launcher, Machines
 from infra.launch.local import count_ranks
 from infra.launch.placement import Placement
 from infra.launch.processes import run_ranks
-from infra.launch.rank import Rank
+from infra.launch.rank import Rank, Work, open_store
 from infra.launch.slurm import this_job
-from infra.launch.slurm.step import Step
+from infra.launch.slurm.step import run_task
 from infra.storage.files import write_bytes
 from infra.telemetry.terminal import say
 
@@ -33,74 +35,65 @@ _NVIDIA = "0x10de"
 _LISTING_SECONDS = 3  # a shared file system may show another node's new file late
 
 
-def allocate(job: Job, placement: Placement, folder: Path) -> Launcher:
-    _check_gpus()
-    if _gpus_granted() and not torch.cuda.is_available():
-        say("Warning: Slurm has granted GPUs, but this node has none of NVIDIA's. The job runs on the CPU.")
-    was_submitted = "SUBMITIT_EXECUTOR" in os.environ
-    ranks_per_node = 1 if was_submitted and not job.is_distributed else count_ranks(placement.ranks_per_node)
-    machines = Machines(this_job.nodes() * ranks_per_node, Hardware.here())
-    # An array of the user's own runs a different command in each task.
-    part = this_job.array_part() if was_submitted else None
-    return Allocation(machines, Watch.of(job, placement), part, ranks_per_node, folder)
-
-
-def _gpus_granted() -> int:
-    return int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
-
-
-def _check_gpus() -> None:
-    """Or a node whose GPUs have failed would quietly train on its CPU."""
-    usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    vendors = (file.read_text().strip() for file in Path("/sys/bus/pci/devices").glob("*/vendor"))
-    if usable < _gpus_granted() and _NVIDIA in vendors:
-        raise this_job.bad_node(
-            f"Slurm has granted {_gpus_granted()} GPUs, but PyTorch can use {usable}. Check the driver."
-        )
-
-
-def _on_sound_gpus(work: Work, rank: Rank) -> object:
-    _check_gpus()
-    return work(rank)
-
-
-@dataclass(frozen=True)
-class Allocation(Launcher):
+@dataclass(frozen=True, kw_only=True)
+class SlurmLauncher(Launcher):
     ranks_per_node: int
     folder: Path
 
-    def _start_distributed(self, work: Work, count: int) -> list:
-        """Through srun even on one node, because the warning of a preemption is sent only to steps."""
-        if count == self.ranks_per_node:
-            return self._srun(work, count, saves=True)
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # it listens on every address
-        return self._srun(work, count, saves=True, port=store.port)
+    @classmethod
+    def create(cls, job: Job, placement: Placement, folder: Path) -> Self:
+        if _check_gpus() and not torch.cuda.is_available():
+            say("Warning: Slurm has granted GPUs, but this node has none of NVIDIA's. The job runs on the CPU.")
+        was_submitted = "SUBMITIT_EXECUTOR" in os.environ
+        per_node = 1 if was_submitted and not job.is_distributed else count_ranks(placement.ranks_per_node)
+        machines = Machines(this_job.nodes() * per_node, Hardware.here())
+        part = this_job.array_part() if was_submitted else None  # a user's own array runs another command in each task
+        launcher = cls(placement=placement, machines=machines, part=part, ranks_per_node=per_node, folder=folder)
+        return launcher.for_job(job.stage, job.out)
 
-    def _start_independent(self, work: Work, count: int) -> list:
-        if count <= self.ranks_per_node:
-            return run_ranks(work, [Rank(i, count, i, count) for i in range(count)], saves=False)
-        return self._srun(work, count, saves=False)
+    def _run_rank(self, work: Work, cwd: Path, rank: Rank) -> object:
+        _check_gpus()
+        return super()._run_rank(work, cwd, rank)
 
-    def _srun(self, work: Work, count: int, *, saves: bool, port: int | None = None) -> list:
-        step = Step(pickle.dumps(partial(_on_sound_gpus, work)), count, self.ranks_per_node, saves, port)
-        nodes = -(-count // self.ranks_per_node)
+    def _start(self, work: Work, count: int, distributed: bool) -> list:
+        nodes = [
+            [Rank(index, count, local, len(indices)) for local, index in enumerate(indices)]
+            for indices in batched(range(count), self.ranks_per_node)
+        ]
+        # A distributed job uses srun even on one node, because Slurm warns only job steps of a preemption.
+        if len(nodes) == 1 and not distributed:
+            return run_ranks(work, nodes[0], saves=False)
+        store = open_store() if distributed and len(nodes) > 1 else None
+        task = partial(run_task, pickle.dumps(work), nodes, distributed, store.port if store else None)
+        return self._srun(task, len(nodes))
+
+    def _srun(self, task: Callable[[Path], int], nodes: int) -> list:
         with tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as scratch, stop.deferred():
-            write_bytes(file := Path(scratch, "step.pickle"), pickle.dumps(step))
+            write_bytes(file := Path(scratch, "step.pickle"), pickle.dumps(task))
             command = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--cpu-bind=none"]
             command += ["--kill-on-bad-exit=1", "--export=ALL", "--quiet", sys.executable, "-P", "-m", _NODE, str(file)]
             with subprocess.Popen(command, stdin=subprocess.DEVNULL) as srun:
                 while srun.poll() is None and not stop.is_requested():
                     time.sleep(0.1)
-                srun.send_signal(signal.SIGUSR2)  # it passes this one on
+                srun.send_signal(signal.SIGUSR2)  # srun forwards this signal to its tasks
             if srun.returncode:
-                raise _cause(Path(scratch), nodes, srun.returncode)
-            return [
-                each for node in range(nodes) for each in pickle.loads(Path(scratch, f"results-{node}").read_bytes())
-            ]
+                raise _cause(file.parent, nodes, srun.returncode)
+            results = (file.with_name(f"results-{node}") for node in range(nodes))
+            return [result for of_node in results for result in pickle.loads(of_node.read_bytes())]
+
+
+def _check_gpus() -> int:
+    """Return how many GPUs Slurm granted. Refuse a node whose GPUs have failed, which would quietly use its CPU."""
+    granted = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    vendors = (file.read_text().strip() for file in Path("/sys/bus/pci/devices").glob("*/vendor"))
+    if usable < granted and _NVIDIA in vendors:
+        raise this_job.BadNode(f"Slurm has granted {granted} GPUs, but PyTorch can use {usable}. Check the driver.")
+    return granted
 
 
 def _cause(folder: Path, nodes: int, status: int) -> BaseException:
-    """When one node fails, the others fail too, or are told to stop."""
+    """Find the original failure. When one node fails, the others fail too, or are told to stop."""
     deadline = time.monotonic() + _LISTING_SECONDS
     while len(files := list(folder.glob("failure-*"))) < nodes and time.monotonic() < deadline:
         time.sleep(0.1)

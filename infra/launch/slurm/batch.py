@@ -1,4 +1,4 @@
-"""A job's batch step. Its signal handlers are in place before torch is imported, so nothing here imports that."""
+"""A job's batch step. It imports PyTorch only once its signal handlers are in place."""
 
 import os
 import pickle
@@ -14,10 +14,11 @@ from typing import Any, NoReturn
 
 from infra.errors import Fault, Stopped, exit_status, explain, is_expected, is_users_mistake
 from infra.launch import stop
-from infra.launch.jobs import Job, RestartPolicy, unfinished
+from infra.launch.driver import RestartPolicy, run_job
+from infra.launch.jobs import Job, unfinished
 from infra.launch.placement import Placement
 from infra.launch.slurm import queue, this_job
-from infra.launch.slurm.records import write_outcome
+from infra.launch.slurm.monitor import write_outcome
 from infra.storage import s3
 from infra.storage.files import read_json, write_json
 from infra.telemetry.terminal import duration, say
@@ -29,11 +30,11 @@ SAVING_SECONDS = 300
 def supervise(file: Path) -> Any:
     """Run the job that is pickled in `file`. If it does not succeed, the process ends here, requeued or not."""
     folder = file.parent
-    s3.be_patient()
+    s3.wait_out_outages()
     with stop.deferred():
         stop.listen()
-        for minder in (_mind_the_clock, _mind_eviction):
-            threading.Thread(target=minder, daemon=True).start()
+        for watcher in (_stop_before_time_limit, _requeue_on_eviction):
+            threading.Thread(target=watcher, daemon=True).start()
         job, placement = pickle.loads(file.read_bytes())
     if this_job.restarts():
         say(f"Job {this_job.job_id()} starts again, after requeue {this_job.restarts()}.")
@@ -49,8 +50,7 @@ def supervise(file: Path) -> Any:
 
 
 def _run(job: Job, placement: Placement, folder: Path) -> Any:
-    from infra.launch.followers import carry_out
-    from infra.launch.slurm.allocation import allocate
+    from infra.launch.slurm.allocation import SlurmLauncher
     from infra.launch.slurm.submission import Submitter
 
     submitter = Submitter(placement)
@@ -59,24 +59,25 @@ def _run(job: Job, placement: Placement, folder: Path) -> Any:
         for left in unfinished([follower], tell=lambda _: None):
             submitter.submit(left)
 
-    if not any(left.name == job.name for left in unfinished([job])):
-        for follower in job.followers:
-            if follower.needs:
-                start(follower)
-        return job.stored_result()
-    return carry_out(job, allocate(job, placement, folder), start)
+    if any(left.name == job.name for left in unfinished([job])):
+        return run_job(job, SlurmLauncher.create(job, placement, folder), start)
+    for follower in job.followers:
+        if follower.needs:
+            start(follower)
+    return job.stored_result()
 
 
 def _end(job: Job, placement: Placement, folder: Path, error: BaseException) -> NoReturn:
+    """Requeue the job, or record why it failed."""
     if not is_expected(error):
         traceback.print_exception(error)
     try:
-        if not is_users_mistake(error) and this_job.fate() == "cancelled":
+        if not is_users_mistake(error) and this_job.state() == "cancelled":
             say("Slurm has cancelled or requeued this job.")
             _exit(exit_status(Stopped()))
-        if isinstance(error, Stopped) or (not is_users_mistake(error) and _has_patience(job, placement, folder)):
+        if isinstance(error, Stopped) or (not is_users_mistake(error) and _may_restart(job, placement, folder)):
             say("Requeueing." if isinstance(error, Stopped) else f"Requeueing after a fault. {explain(error)}")
-            this_job.requeue(avoiding=error.args[1] if isinstance(error, this_job.BadNode) else None)
+            this_job.requeue(exclude=error.node if isinstance(error, this_job.BadNode) else None)
             _exit(exit_status(error))
         say(f"error: {explain(error)}")
         write_outcome(folder, this_job.job_id(), error=error)
@@ -89,32 +90,30 @@ def _end(job: Job, placement: Placement, folder: Path, error: BaseException) -> 
     _exit(exit_status(error))
 
 
-def _has_patience(job: Job, placement: Placement, folder: Path) -> bool:
+def _may_restart(job: Job, placement: Placement, folder: Path) -> bool:
     file = folder / f"restarts-{this_job.job_id()}.json"
     try:
-        patience = RestartPolicy(**read_json(file, {}))
-        allowed = patience.allows_restart(job, placement.fruitless_restarts)
-        write_json(file, asdict(patience if allowed else RestartPolicy()))
+        policy = RestartPolicy(**read_json(file, {}))
+        allowed = policy.allows_restart(job, placement.fruitless_restarts)
+        write_json(file, asdict(policy if allowed else RestartPolicy()))
     except (Fault, OSError):  # this file system may be what failed
         return True
-    if not allowed:
-        say(f"Giving up: {patience.fruitless} restarts in a row made no progress.")
     return allowed
 
 
 def _exit(status: int) -> NoReturn:
-    """At once: a thread that waits for failed storage would hold up an ordinary exit."""
+    """Exit at once, because a thread that waits for failed storage would hold up an ordinary exit."""
     sys.stdout.flush()
     os._exit(status)
 
 
-def _mind_the_clock() -> None:
+def _stop_before_time_limit() -> None:
     with suppress(Fault):
         if not this_job.may_requeue():
             say("Warning: this job was submitted without --requeue, so at its time limit it saves and ends.")
     while True:
         try:
-            limit, left = this_job.clock()
+            limit, left = this_job.time_limit()
         except (Fault, ValueError):
             time.sleep(10)
             continue
@@ -128,14 +127,14 @@ def _mind_the_clock() -> None:
     os.kill(os.getpid(), signal.SIGUSR2)
 
 
-def _mind_eviction() -> None:
+def _requeue_on_eviction() -> None:
     """Once Slurm is ending the job, a kill follows within seconds. So requeue first, and let the ranks save after."""
     while not stop.is_requested():
         time.sleep(0.1)
     while True:
         with suppress(Fault):
-            if (fate := this_job.fate()) == "evicted":
+            if (state := this_job.state()) == "evicted":
                 this_job.requeue()
-            if fate != "running":
+            if state != "running":
                 return
         time.sleep(3)

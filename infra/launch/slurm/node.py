@@ -1,4 +1,4 @@
-"""What srun starts on each node. Its signal handlers are in place before anything else is imported."""
+"""The program that srun starts on each node. Its signal handlers are in place before it imports `step`."""
 
 import pickle
 import sys
@@ -10,4 +10,4 @@ if __name__ == "__main__":
     with stop.deferred():
         stop.listen()
         file = Path(sys.argv[1])
-        sys.exit(pickle.loads(file.read_bytes()).run_on_this_node(file.parent))
+        sys.exit(pickle.loads(file.read_bytes())(file.parent))

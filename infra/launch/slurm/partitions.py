@@ -1,4 +1,4 @@
-"""What to ask Slurm for. It would leave a request that no node can meet pending for ever, so that is refused here."""
+"""Works out a job's sbatch options, and refuses a request that no node can meet, which would stay pending for ever."""
 
 import os
 import re
@@ -36,11 +36,11 @@ class _Node(NamedTuple):
     time_limit: int | None
 
     def gpus(self, gpu_type: str) -> int:
-        """Of any type, if that is empty."""
+        """Count the GPUs of this type, or all of them if the type is empty."""
         return self.gpus_by_type[gpu_type] if gpu_type else self.gpus_by_type.total()
 
     def meets(self, constraint: str) -> bool:
-        """For features joined by & or |. Slurm alone judges its other forms."""
+        """Check features that are joined by & or |. Any other form passes here, and is left to Slurm."""
         if not re.fullmatch(r"[\w.&-]+|[\w.|-]+", constraint):
             return True
         return any(set(choice.split("&")) <= self.features for choice in constraint.split("|"))
@@ -61,7 +61,7 @@ class Request:
         return self.nodes * self.ranks_per_node
 
     def sbatch_options(self, nodes: int, ranks_per_node: int) -> dict[str, str | bool]:
-        """One task on each node, which starts that node's ranks."""
+        """Ask for one task on each node, which starts that node's ranks."""
         shape = {"nodes": nodes, "ntasks-per-node": 1, "cpus-per-task": ranks_per_node * self.cpus_per_rank}
         if self.megabytes_per_rank:
             shape["mem"] = ranks_per_node * self.megabytes_per_rank
@@ -98,9 +98,9 @@ def resolve(placement: Placement) -> Request:
             f"The time limit is {limit}, but partition {partition} allows {longest / 60:,.0f} minutes. "
             "Lower `slurm.time_limit` in the site file; a job that needs longer is requeued."
         )
-    is_settled = options.keys() & {*_MEMORY_OPTIONS, "exclusive"} or _has_default_memory(partition)
+    is_memory_set = options.keys() & {*_MEMORY_OPTIONS, "exclusive"} or _has_default_memory(partition)
     share = min(node.megabytes / (node.gpus("") if gpus else node.cpus / cpus) for node in fitting.values())
-    megabytes = None if is_settled else int(_USABLE_MEMORY * share)
+    megabytes = None if is_memory_set else int(_USABLE_MEMORY * share)
     return Request(wanted, ranks, cpus, bool(gpus), gpu_type, megabytes, options)
 
 
@@ -119,7 +119,7 @@ def _options(placement: Placement) -> dict[str, str | bool]:
 
 
 def _gpu_type(asked: str, partition: str, nodes: list[_Node]) -> str:
-    """Of TYPE, TYPE:COUNT or COUNT. A type may be all digits, as 4090 is, so only the nodes can tell which."""
+    """Return the type in TYPE, TYPE:COUNT or COUNT. A type may be all digits, like 4090, so the nodes' types decide."""
     known = sorted({name for node in nodes for name in node.gpus_by_type if name})
     name, has_count, _ = asked.partition(":")
     if name in known:
@@ -133,7 +133,7 @@ def _gpu_type(asked: str, partition: str, nodes: list[_Node]) -> str:
 
 
 def _has_default_memory(partition: str) -> bool:
-    """Without one, a job that asks for no memory takes all of a node's, and so shares the node with nobody."""
+    """Without a default, a job that asks for no memory takes all of a node's, so no other job can share the node."""
     shown = [ask("scontrol", "show", "partition", name) for name in partition.split(",")]
     default = re.compile(r"DefMemPer(?:CPU|GPU|Node) *= *[1-9]")
     return all(map(default.search, shown)) or bool(default.search(ask("scontrol", "show", "config")))

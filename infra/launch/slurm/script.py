@@ -1,6 +1,5 @@
-"""A command in a batch script. At its first start it freezes its code and settings, and every start runs that copy."""
+"""Runs a command from a batch script. Its first start freezes the code and settings, and every start runs that copy."""
 
-import hashlib
 import os
 import pickle
 import sys
@@ -13,12 +12,12 @@ from infra.launch import stop
 from infra.launch.jobs import Job
 from infra.launch.placement import Placement
 from infra.launch.slurm import this_job
-from infra.storage.files import remove_tree, write_bytes
+from infra.storage.files import remove_tree, short_hash, write_bytes
 
 
 def resume_if_requeued(arguments: Sequence[str]) -> None:
     if this_job.is_batch_step() and this_job.restarts() and (file := _file(arguments)).exists():
-        _hand_over(file)
+        _exec_frozen_code(file)
 
 
 def freeze_and_run(job: Job, placement: Placement, arguments: Sequence[str], then: Any = None) -> NoReturn:
@@ -27,19 +26,18 @@ def freeze_and_run(job: Job, placement: Placement, arguments: Sequence[str], the
     if not (this_job.restarts() and file.parent.exists()):
         remove_tree(file.parent)  # an earlier job may have had this number
         placement.copy_code(file.parent)
-    frozen = tuple(file.parent / package.name for package in placement.packages)
     write_bytes(file.with_suffix(".then"), pickle.dumps(then))
-    write_bytes(file, pickle.dumps((job, replace(placement, packages=frozen, nodes=this_job.nodes()))))
-    _hand_over(file)
+    write_bytes(file, pickle.dumps((job, replace(placement.with_code_in(file.parent), nodes=this_job.nodes()))))
+    _exec_frozen_code(file)
 
 
 def _file(arguments: Sequence[str]) -> Path:
     """The scripts in jobs/ put this folder on PYTHONPATH, so that a requeue imports nothing from the checkout."""
-    command = hashlib.sha256(repr(list(arguments)).encode()).hexdigest()[:8]
+    command = short_hash(repr(list(arguments)))
     return Path(f"slurm-{os.environ['SLURM_JOB_ID']}.frozen", f"job-{command}.pickle").absolute()
 
 
-def _hand_over(file: Path) -> NoReturn:
+def _exec_frozen_code(file: Path) -> NoReturn:
     stop.hold_back()
     search_path = os.pathsep.join(filter(None, [str(file.parent), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-P", "-m", __name__, str(file)]

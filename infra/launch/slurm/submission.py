@@ -1,4 +1,4 @@
-"""Jobs to Slurm: pieces as an array, and followers as dependants. Slurm's queue is the only record of what runs."""
+"""Submits jobs: pieces as a job array, and followers with --dependency. Slurm's queue alone records what is running."""
 
 import hashlib
 import json
@@ -14,29 +14,31 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from infra.devices import Hardware
 from infra.errors import UserError, is_users_mistake
-from infra.launch.jobs import Job, Machines, every, fetch, raise_failures
+from infra.launch.jobs import Failures, Job, download_inputs, every, raise_failures
+from infra.launch.launcher import Machines
 from infra.launch.placement import Placement
 from infra.launch.slurm import partitions, queue
-from infra.launch.slurm.following import Following
-from infra.launch.slurm.records import FOLLOWERS, SUBMITTED
+from infra.launch.slurm.monitor import SUBMITTED, JobMonitor
 from infra.storage import lease
 from infra.storage.files import read_json, remove_tree, write_bytes, write_json
 from infra.telemetry.terminal import say
 
-_OF_THIS_JOB = ("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SUBMITIT_")
-_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-"""sbatch must reach the cluster that squeue and sinfo do."""
+_FOLLOWERS = "followers.json"
+_JOB_VARIABLES = ("SLURM_", "SLURMD_", "SRUN_", "SBATCH_", "SUBMITIT_")
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+"""These are kept, because sbatch must reach the same cluster as squeue and sinfo."""
 
 
-def submit_and_follow(jobs: Sequence[Job], placement: Placement, machines: Machines) -> dict[str, Any]:
-    failures: list[tuple[Job, BaseException]] = []
+def submit_and_wait(jobs: Sequence[Job], placement: Placement) -> dict[str, Any]:
+    failures: Failures = []
     submitter, submitted = Submitter(placement), []
-    following = Following(jobs, submitter.folder)
+    machines, monitor = submitter.machines, JobMonitor(jobs, submitter.folder)
     for job in jobs:
         try:
             job.plan(machines)
-            fetch([job])
+            download_inputs([job])
             submitter.submit(job)
             submitted.append(job)
         except Exception as error:
@@ -46,10 +48,9 @@ def submit_and_follow(jobs: Sequence[Job], placement: Placement, machines: Machi
             failures.append((job, error))
     results: dict[str, Any] = {}
     if submitted and not placement.detach:
-        following.wait()
-        results, failed = following.outcomes(submitted)
-        failures += failed
-    raise_failures(failures, len(list(every(jobs))))
+        monitor.wait()
+        results = monitor.results(submitted, failures)
+    raise_failures(failures, jobs)
     return results
 
 
@@ -58,10 +59,14 @@ class Submitter:
         self.folder = placement.jobs_folder.absolute()
         self._placement = replace(placement, jobs_folder=self.folder)
 
+    @property
+    def machines(self) -> Machines:
+        return Machines(self._request.ranks, Hardware.typical(gpu=self._request.has_gpus))
+
     def submit(self, job: Job, after: str | None = None) -> None:
-        """With the followers that need no file. The running job submits the others itself."""
+        """Submit a job, and those of its followers that need no file. The running job submits the others itself."""
         if number := self._already_queued(job):
-            self._catch_up(job)
+            self._submit_new_followers(job)
         elif job.owns_folder and lease.seems_held(job.out):
             raise UserError(f"{job.out} is in use by a running job. Stop that job, or choose another folder.")
         else:
@@ -72,9 +77,9 @@ class Submitter:
             if not follower.needs:
                 self.submit(follower, after=f"{condition}:{number}")
 
-    def _catch_up(self, job: Job) -> None:
+    def _submit_new_followers(self, job: Job) -> None:
         """The queued job knows only the followers that it was submitted with, and tries each only once."""
-        known, later = read_json(self.folder / job.name / FOLLOWERS, []), []
+        known, later = read_json(self.folder / job.name / _FOLLOWERS, []), []
         for follower in job.followers:
             if follower.needs and follower.needs.is_file():
                 self.submit(follower)
@@ -105,25 +110,24 @@ class Submitter:
         options = request.sbatch_options(*shape) | {"job-name": job.name}
         if after:
             options |= {"dependency": after, "kill-on-invalid-dep": "yes"}
-        frozen = tuple(self._code / package.name for package in self._placement.packages)
-        placement = replace(self._placement, packages=frozen, ranks_per_node=request.ranks_per_node)
+        placement = replace(self._placement.with_code_in(self._code), ranks_per_node=request.ranks_per_node)
         file = folder / f"job-{uuid.uuid4().hex[:8]}.pickle"
         write_bytes(file, pickle.dumps((job, placement)))
         tasks = self._tasks(job)
-        order = {"file": str(file), "code": str(self._code), "tasks": tasks, "options": options}
+        arguments = {"file": str(file), "code": str(self._code), "tasks": tasks, "options": options}
         environment = {
             name: value
             for name, value in os.environ.items()
-            if name in _OF_THE_CLUSTER or not name.startswith(_OF_THIS_JOB)
+            if name in _CLUSTER_VARIABLES or not name.startswith(_JOB_VARIABLES)
         }
         command = [sys.executable, "-P", "-m", "infra.launch.slurm.sbatch"]
-        done = subprocess.run(command, input=json.dumps(order), capture_output=True, text=True, env=environment)
+        done = subprocess.run(command, input=json.dumps(arguments), capture_output=True, text=True, env=environment)
         if done.returncode:
             file.unlink()
             raise UserError(f"Slurm refused to {job.title}: {done.stderr.strip()}\nCheck `slurm` in the site file.")
         ids = json.loads(done.stdout)
         write_json(folder / SUBMITTED, ids)
-        write_json(folder / FOLLOWERS, [each.name for each in every(job.followers)])
+        write_json(folder / _FOLLOWERS, [each.name for each in every(job.followers)])
         number = ids[0].partition("_")[0]
         say(f"Submitted job {number}{f', an array of {tasks},' * (tasks > 1)} to {job.title}. Logs: {folder}")
         return number
@@ -134,10 +138,10 @@ class Submitter:
 
     @cached_property
     def _code(self) -> Path:
-        """A copy of the code as it is now, shared by every submission of the same code."""
+        """Freeze the code as it is now, in a folder that every submission of the same code shares."""
         copy, digest = self.folder / "code" / uuid.uuid4().hex, hashlib.sha256()
         self._placement.copy_code(copy)
-        for file in sorted(filter(Path.is_file, copy.rglob("*"))):
+        for file in sorted(file for file in copy.rglob("*") if file.is_file() and file.parent.name != "__pycache__"):
             digest.update(os.fsencode(file.relative_to(copy)) + file.read_bytes())
         frozen = copy.with_name(digest.hexdigest()[:16])
         with suppress(OSError):  # it exists already

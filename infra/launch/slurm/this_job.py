@@ -3,32 +3,33 @@
 import os
 import re
 from contextlib import suppress
+from typing import Literal
 
 from infra.errors import Fault
 from infra.launch.slurm import queue
 
-_BATCH_STEP_IDS = (None, "-5", str(2**32 - 5))  # none before Slurm 26.05
+_BATCH_STEP_IDS = (None, "-5", str(2**32 - 5))  # the variable is unset before Slurm 26.05
 NO_REQUEUE = "Slurm may not requeue this job. To go on, submit it again, with --requeue if the cluster allows that."
 
 
 class BadNode(Fault):
-    """Its arguments are the message and the node."""
+    """The node that raises this has a broken GPU, so the job's next start excludes it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.node = os.environ["SLURMD_NODENAME"]  # unpickling on another node restores this attribute
 
     def __str__(self) -> str:
-        return f"On {self.args[1]}: {self.args[0]}"
-
-
-def bad_node(message: str) -> BadNode:
-    return BadNode(message, os.environ["SLURMD_NODENAME"])
+        return f"On {self.node}: {self.args[0]}"
 
 
 def is_batch_step() -> bool:
-    """True in a batch script. An salloc shell is not on the nodes, and `srun --pty` is a step of its own."""
+    """Return whether this is a batch script. An salloc shell is not on a node, and `srun --pty` is its own step."""
     return "SLURMD_NODENAME" in os.environ and os.environ.get("SLURM_STEP_ID") in _BATCH_STEP_IDS
 
 
 def job_id() -> str:
-    """An array's last task has the number of the whole array, so only this form names one task."""
+    """Name an array's task as ARRAY_TASK, because the last task's own id also names the whole array."""
     if "SLURM_ARRAY_TASK_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ["SLURM_JOB_ID"]
@@ -48,18 +49,18 @@ def restarts() -> int:
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
-def clock() -> tuple[int | None, int | None]:
-    """The time limit, and what is left of it, in seconds."""
+def time_limit() -> tuple[int | None, int | None]:
+    """Return the time limit and what is left of it, in seconds."""
     limit, left = queue.ask("squeue", "--noheader", f"--jobs={job_id()}", "--format=%l %L").split()
     return queue.seconds(limit), queue.seconds(left)
 
 
-def fate() -> str:
-    """`running`; `evicted` if Slurm is ending it for its time limit or another job; or else `cancelled`.
+def state() -> Literal["running", "evicted", "cancelled"]:
+    """A job is `evicted` if Slurm is ending it because of its time limit or a preemption.
 
     A requeue that Slurm or the user has already ordered counts as cancelled: there is nothing to do about either.
     """
-    fields = _described()
+    fields = _show_job()
     if fields["JobState"] == "RUNNING":
         return "running"
     evicted = fields["Reason"] == "TimeLimit" or fields.get("PreemptTime", "None") != "None"
@@ -69,20 +70,20 @@ def fate() -> str:
 
 
 def may_requeue() -> bool:
-    return _described().get("Requeue") != "0"
+    return _show_job().get("Requeue") != "0"
 
 
-def _described() -> dict[str, str]:
+def _show_job() -> dict[str, str]:
     described = queue.ask("scontrol", "--oneliner", "show", "job", job_id(), waits=queue.OUTAGE_WAITS_SECONDS)
     return dict(re.findall(r"\b(JobState|Reason|PreemptTime|Requeue|Restarts)=(\S+)", described))
 
 
-def requeue(avoiding: str | None = None) -> None:
+def requeue(exclude: str | None = None) -> None:
     if not may_requeue():  # that refusal would otherwise be taken for an outage, and waited out on idle GPUs
         raise Fault(NO_REQUEUE)
     queue.ask("scontrol", "requeue", job_id(), waits=queue.OUTAGE_WAITS_SECONDS)
-    if avoiding:  # or the job would get the node that it has just freed
-        with suppress(Fault):  # Slurm refuses if too few would be left
-            avoided = queue.ask("squeue", "--noheader", f"--jobs={job_id()}", "--format=%x")
-            nodes = ",".join(filter(None, (avoided, avoiding)))
+    if exclude:  # otherwise the job would get the node that it has just freed
+        with suppress(Fault):  # Slurm refuses if too few nodes would be left
+            excluded = queue.ask("squeue", "--noheader", f"--jobs={job_id()}", "--format=%x")
+            nodes = ",".join(filter(None, (excluded, exclude)))
             queue.ask("scontrol", "update", f"JobId={job_id()}", f"ExcNodeList={nodes}", waits=(1,))
