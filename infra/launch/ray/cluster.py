@@ -173,7 +173,7 @@ def _start_mailbox() -> Any:
 
 
 def _fit(worker: Callable[[], None], count: int, resources: dict[str, int]) -> None:
-    from ray.train import RunConfig, ScalingConfig
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.backend import Backend, BackendConfig
     from ray.train.torch import TorchTrainer
 
@@ -185,7 +185,10 @@ def _fit(worker: Callable[[], None], count: int, resources: dict[str, int]) -> N
 
         backend, backend_cls = "none", SharedGPUs
 
-    # Checkpoints and restarts are ours, so Ray's folder holds nothing that matters. A reused name would resume.
+    # After a preemption Ray would by default call `worker` again, from the step at which it began.
+    no_restarts = FailureConfig(max_preemption_failures=0)
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # no rank asks it, and its actor is slow to start
+    # Checkpoints are ours, so Ray's folder holds nothing that matters. A reused name would resume.
     with tempfile.TemporaryDirectory(prefix="dit-ray-", ignore_cleanup_errors=True) as folder:
         TorchTrainer(
             lambda: worker(),
@@ -193,7 +196,7 @@ def _fit(worker: Callable[[], None], count: int, resources: dict[str, int]) -> N
             scaling_config=ScalingConfig(
                 num_workers=count, use_gpu=resources["GPU"] > 0, resources_per_worker=resources
             ),
-            run_config=RunConfig(name=f"dit-{uuid.uuid4().hex[:8]}", storage_path=folder),
+            run_config=RunConfig(name=f"dit-{uuid.uuid4().hex[:8]}", storage_path=folder, failure_config=no_restarts),
         ).fit()
 
 
