@@ -1,1 +1,1 @@
-"""Folders on a disk or on S3, used alike."""
+"""One interface to folders on a disk and on S3."""

@@ -1,15 +1,15 @@
-"""Files that appear whole or not at all, and the few operations that differ between a disk and S3."""
+"""Atomic writes, and the few other operations that differ between a disk and S3."""
 
 import hashlib
 import json
 import math
 import os
 import shutil
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 from infra.background import prefetch
@@ -33,33 +33,39 @@ def locate(text: str) -> Location:
 
 @contextmanager
 def atomic(path: Location) -> Iterator[Path]:
-    """Give a local file to write to. When the block ends well, it is made durable and becomes `path`."""
-    folder = path.parent if isinstance(path, Path) else Path(tempfile.gettempdir())
-    partial = folder / f"{PARTIAL}{uuid.uuid4().hex}{path.suffix}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        partial.touch(0o666 if isinstance(path, Path) else 0o600)
-        mode = partial.stat().st_mode
-        yield partial
-        if isinstance(path, S3Path):
+    """Yield a local file to write to. If the block succeeds, that file is made durable and becomes `path`."""
+    if isinstance(path, S3Path):
+        with explaining_write_errors(f"{path} through {gettempdir()}"), TemporaryDirectory(prefix="dit-") as folder:
+            (partial := Path(folder, f"{PARTIAL}upload{path.suffix}")).touch()
+            yield partial
             path.upload(partial)
-            return
-        partial.chmod(mode)  # safetensors makes its files private, whatever the umask
-        _flush(partial)
-        partial.replace(path)
-        _flush(folder)
-    except OSError as error:
-        raise write_failed(path if isinstance(path, Path) else f"{path} through {folder}", error) from error
+        return
+    partial = path.parent / f"{PARTIAL}{uuid.uuid4().hex}{path.suffix}"
+    try:
+        with explaining_write_errors(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.touch()
+            mode = partial.stat().st_mode
+            yield partial
+            partial.chmod(mode)  # safetensors makes its files private, whatever the umask
+            _fsync(partial)
+            partial.replace(path)
+            _fsync(path.parent)
     finally:
         with suppress(OSError):
             partial.unlink()
 
 
-def write_failed(path: Location | str, error: OSError) -> Fault:
-    return Fault(f"Could not write {path}: {error.strerror or error}. Fix that and run the command again.")
+@contextmanager
+def explaining_write_errors(path: Location | str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise Fault(f"Could not write {path}: {cause}. Fix that and run the command again.") from error
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -85,17 +91,17 @@ def read_json(path: Location, default: Any) -> Any:
 
 @contextmanager
 def local_copy(path: Location) -> Iterator[Path]:
-    """For libraries that open files by name."""
+    """Yield a local path with the file's content, for libraries that open files by name."""
     if isinstance(path, Path):
         yield path
         return
-    with tempfile.TemporaryDirectory(prefix="dit-") as folder:
+    with TemporaryDirectory(prefix="dit-") as folder:
         path.download(copy := Path(folder, path.name))
         yield copy
 
 
 def statuses_in(folder: Location) -> dict[str, os.stat_result | Status]:
-    """Of the files directly in `folder`. On S3 this is one request for a thousand files."""
+    """Return the status of each file directly in `folder`. On S3 this takes one request for a thousand files."""
     if isinstance(folder, S3Path):
         return {name: status for name, status in folder.listing(deep=False).items() if status}
     statuses: dict[str, os.stat_result | Status] = {}
@@ -106,7 +112,7 @@ def statuses_in(folder: Location) -> dict[str, os.stat_result | Status]:
 
 
 def version_of(status: os.stat_result | Status) -> int:
-    """It changes whenever the file does. The time of modification alone would not: `cp -p` and tar set that."""
+    """Return a number that changes whenever the file does. The mtime alone would not, as `cp -p` and tar set it."""
     return hash((status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
 
 
@@ -128,7 +134,7 @@ def remove_partials(folder: Location, spare: Callable[[str], bool]) -> None:
 
 
 def free_bytes(path: Location) -> float:
-    """The free space where `path` is, or would be."""
+    """Return the free space of the file system that holds `path`, which need not exist yet."""
     if isinstance(path, S3Path):
         return math.inf
     return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
@@ -144,7 +150,7 @@ def short_hash(text: str, digits: int = 8) -> str:
 
 
 def subfolders_and_files(folder: Location) -> tuple[list[str], list[str]]:
-    """Their names. A folder that is absent or closed to this user has none."""
+    """List the names in a folder. Both lists are empty if it is missing or unreadable."""
     if isinstance(folder, S3Path):
         listing = folder.listing(deep=False)
         return [name for name in listing if not listing[name]], [name for name in listing if listing[name]]

@@ -1,4 +1,4 @@
-"""One writer per folder, by heartbeat. File locks and process ids mean nothing across the nodes of a cluster.
+"""A lease with a heartbeat gives a folder one writer. File locks and process ids mean nothing across nodes or on S3.
 
 Leases are numbered files, `.lease-N`, each created exclusively, and the highest number holds. So of two successors
 to a dead holder only one wins, and a holder that was merely stalled finds out at its next `check`.
@@ -23,9 +23,9 @@ from infra.storage.s3 import S3Path
 
 PREFIX = ".lease-"
 HEARTBEAT_SECONDS = 2.0
-PATIENCE_SECONDS = 30.0
-_let_go: set[str] = set()
-"""Tokens that this process has given up. Their files stay if the storage was down then."""
+TIMEOUT_SECONDS = 30.0
+_released_tokens: set[str] = set()
+"""This process has released these leases. Their files are still there if the storage was down at the time."""
 
 
 class InUse(UserError):
@@ -64,24 +64,24 @@ def hold(folder: Location) -> Iterator[Lease]:
         yield lease
     finally:
         released.set()
-        _let_go.add(lease.token)
+        _released_tokens.add(lease.token)
         if lease.is_held():
             lease.file.unlink()
 
 
 def seems_held(folder: Location) -> bool:
-    """A first look, for display and early refusals: it answers at once, by trusting the clocks."""
+    """Answer at once by trusting the hosts' clocks, which is good enough for display and for early refusals."""
     with suppress(FileNotFoundError):
         if file := _newest(folder)[1]:
-            alive = _known_to_live(_holder(file))
-            return time.time() - _last_beat(file) / 1e9 < 4 * PATIENCE_SECONDS if alive is None else alive
+            alive = _known_liveness(_holder(file))
+            return time.time() - _last_beat(file) / 1e9 < 4 * TIMEOUT_SECONDS if alive is None else alive
     return False
 
 
 def _acquire(folder: Location) -> Lease:
     token = uuid.uuid4().hex
     me = {"token": token, "host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
-    content = json.dumps(me | {"started": _start_time(os.getpid())} | _attempt()).encode()
+    content = json.dumps(me | {"started": _start_time(os.getpid())} | _slurm_attempt()).encode()
     while True:
         number, previous = _newest(folder)
         if previous and _is_alive(previous):
@@ -128,10 +128,10 @@ def _holder(file: Location) -> dict:
         return {}
 
 
-def _known_to_live(holder: dict) -> bool | None:
-    """None if only its heartbeat can tell."""
-    me = _attempt()
-    if holder.get("token") in _let_go:
+def _known_liveness(holder: dict) -> bool | None:
+    """Return whether the holder is alive, or None if only its heartbeat can tell."""
+    me = _slurm_attempt()
+    if holder.get("token") in _released_tokens:
         return False
     if me and holder.get("job") == me["job"] and holder["restarts"] < me["restarts"]:
         return False
@@ -139,10 +139,10 @@ def _known_to_live(holder: dict) -> bool | None:
 
 
 def _is_alive(file: Location) -> bool:
-    if (known := _known_to_live(_holder(file))) is not None:
+    if (known := _known_liveness(_holder(file))) is not None:
         return known
     # Hosts' clocks differ, so watch the heartbeat move; never compare it with our time.
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     with suppress(FileNotFoundError):
         first = _last_beat(file)
         while time.monotonic() < deadline:
@@ -159,21 +159,21 @@ def _last_beat(file: Location) -> int:
         return os.fstat(stream.fileno()).st_mtime_ns
 
 
-def _attempt() -> dict:
-    """A requeued Slurm job need not wait for its own earlier attempt."""
+def _slurm_attempt() -> dict:
+    """Identify this start of a Slurm job, so that a requeued job need not wait for its own earlier lease."""
     job = os.environ.get("SLURM_JOB_ID")
     return {"job": job, "restarts": int(os.environ.get("SLURM_RESTART_COUNT", 0))} if job else {}
 
 
 def _machine() -> str:
-    """Equal for two processes only if a process id means the same to both. Containers may share a host name."""
+    """Identify the namespace of process ids. The host name would not do, as containers may share it."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/pid").readlink())
     return socket.gethostname()
 
 
 def _start_time(pid: int) -> float | None:
-    """Seconds from boot to the start of a live process. It tells a process from a later one with the same id."""
+    """Return a live process's start in seconds after boot, which tells it from a later one with the same id."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         if process.status() != psutil.STATUS_ZOMBIE:

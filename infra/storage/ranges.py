@@ -1,13 +1,12 @@
-"""Reads by byte range that outlast a hiccup of the storage."""
+"""Reads files by byte range, and tries again if the storage fails briefly."""
 
 import os
 import resource
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from infra.errors import Fault
+from infra.errors import Fault, retry
 from infra.storage.files import Location
 
 RETRY_WAITS_SECONDS = (0.1, 0.5, 2, 8)
@@ -26,14 +25,10 @@ class RangeReader:
     def read(self, path: Location, offset: int, size: int) -> bytes:
         if not isinstance(path, Path):
             return path.read_range(offset, size)
-        for wait in (*RETRY_WAITS_SECONDS, None):
-            try:
-                return self.read_once(path, offset, size)
-            except OSError as error:
-                if wait is None:
-                    raise Fault(f"Could not read {path}, after several tries: {error.strerror}.") from error
-                time.sleep(wait)
-        raise AssertionError("the last try returns or raises")
+        try:
+            return retry(lambda: self.read_once(path, offset, size), OSError, RETRY_WAITS_SECONDS)
+        except OSError as error:
+            raise Fault(f"Could not read {path}, after several tries: {error.strerror}.") from error
 
     def read_once(self, path: Path, offset: int, size: int) -> bytes:
         try:

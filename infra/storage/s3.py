@@ -1,6 +1,7 @@
 """`s3://bucket/key`, with the part of `pathlib.Path` that stages use. This is the only module that imports boto3.
 
-Credentials, the endpoint, retries, paging and multipart transfers are all boto3's own.
+Credentials, the endpoint, short retries, paging and multipart transfers are all boto3's own. fsspec reaches S3 only
+through s3fs, which replaces boto3 with aiobotocore.
 """
 
 import errno
@@ -8,7 +9,6 @@ import io
 import os
 import re
 import threading
-import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -20,35 +20,30 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from infra.errors import Fault, UserError
+from infra.errors import Fault, UserError, retry
 
 OUTAGE_WAITS_SECONDS = (1, 2, 4, 8, 15, 30, 60, 60)
 """boto3 gives up within seconds, and does not retry a body that is cut short. These outlast a restart of the store."""
 
-_ABSENT = {"404", "NoSuchKey"}
-_LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
 _CHECKSUMS = "request_checksum_calculation"
 _READ_BYTES = 8 * 2**20
 _creating_client = threading.Lock()
-_patient = threading.Event()
+_retries_outages = threading.Event()
 listable: dict[str, "S3Path"] = {}
-"""For each bucket in use, a folder that this process may list. A role is often limited to a prefix."""
+"""This holds a folder of each bucket in use that this process may list. A role is often limited to a prefix."""
 
 
 def wait_out_outages() -> None:
-    """Wait out an outage from now on. Until the store has answered once, a wrong address is likelier than one."""
-    _patient.set()
+    """Retry through outages from now on. Until the store has answered once, a wrong address is the likelier cause."""
+    _retries_outages.set()
 
 
 class Status(NamedTuple):
     st_size: int
     st_mtime_ns: int
+    st_ctime_ns: int
     st_ino: int
-    """From the ETag, which tells two objects apart that were written in one second."""
-
-    @property
-    def st_ctime_ns(self) -> int:
-        return self.st_mtime_ns
+    """This is a hash of the ETag, which tells apart two objects that were written in the same second."""
 
 
 @dataclass(frozen=True, order=True)
@@ -90,7 +85,7 @@ class S3Path:
     absolute = resolve
 
     def stat(self) -> Status:
-        head = self._request(lambda s3: s3.head_object(Bucket=self.bucket, Key=self.key))
+        head = self._on_object("head_object")
         return _status(head["ContentLength"], head)
 
     def is_file(self) -> bool:
@@ -107,7 +102,7 @@ class S3Path:
         return self.is_file() or self.is_dir()
 
     def listing(self, *, deep: bool) -> dict[str, Status | None]:
-        """By name from here: every file below if `deep`, and else the children, of which folders have None."""
+        """Map relative names to statuses: of all files below if `deep`, else of the children, with None for folders."""
 
         def read(s3: Any) -> dict[str, Status | None]:
             found: dict[str, Status | None] = {}
@@ -144,12 +139,12 @@ class S3Path:
 
     def write_bytes(self, content: bytes, **conditions: str) -> None:
         """A condition that fails, such as IfNoneMatch="*", is a FileExistsError."""
-        self._request(lambda s3: s3.put_object(Bucket=self.bucket, Key=self.key, Body=content, **conditions))
+        self._on_object("put_object", Body=content, **conditions)
 
     def refresh(self) -> None:
-        """Move the time of a small object, without bringing back one that was deleted meanwhile."""
-        stored = self._request(lambda s3: s3.get_object(Bucket=self.bucket, Key=self.key))
-        self.write_bytes(self._request(lambda _: stored["Body"].read(), once=True), IfMatch=stored["ETag"])
+        """Update a small object's mtime, without bringing it back if it was deleted meanwhile."""
+        stored = self._on_object("get_object")
+        self.write_bytes(self._send(lambda _: stored["Body"].read()), IfMatch=stored["ETag"])
 
     def upload(self, file: Path) -> None:
         self._request(lambda s3: s3.upload_file(str(file), self.bucket, self.key))
@@ -158,10 +153,10 @@ class S3Path:
         self._request(lambda s3: s3.download_file(self.bucket, self.key, str(file)))
 
     def unlink(self, missing_ok: bool = True) -> None:
-        self._request(lambda s3: s3.delete_object(Bucket=self.bucket, Key=self.key))
+        self._on_object("delete_object")
 
     def abort_uploads(self, spare: Callable[[str], bool]) -> None:
-        """The parts that killed writers sent are invisible, but are paid for."""
+        """Abort the multipart uploads of killed writers, whose parts are invisible but are paid for."""
 
         def abort(s3: Any) -> None:
             for upload in s3.list_multipart_uploads(Bucket=self.bucket, Prefix=self._prefix).get("Uploads", ()):
@@ -175,60 +170,59 @@ class S3Path:
     def _prefix(self) -> str:
         return f"{self.key}/" if self.key else ""
 
-    def _request[Result](self, send: Callable[[Any], Result], *, once: bool = False) -> Result:
+    def _request[Result](self, send: Callable[[Any], Result]) -> Result:
+        return retry(lambda: self._send(send), Fault, OUTAGE_WAITS_SECONDS if _retries_outages.is_set() else ())
+
+    def _on_object(self, operation: str, **parameters: Any) -> Any:
+        return self._request(lambda s3: getattr(s3, operation)(Bucket=self.bucket, Key=self.key, **parameters))
+
+    def _send[Result](self, send: Callable[[Any], Result]) -> Result:
         from boto3.exceptions import Boto3Error
         from botocore.exceptions import BotoCoreError, ClientError
         from urllib3.exceptions import HTTPError
 
-        for wait in (*(OUTAGE_WAITS_SECONDS if _patient.is_set() and not once else ()), None):
-            try:
-                with _creating_client:
-                    client = _client()
-                result = send(client)
-            # botocore lets through urllib3's errors in mid-body, and a RuntimeError for credentials that have expired.
-            except (Boto3Error, BotoCoreError, ClientError, HTTPError, RuntimeError) as error:
-                if lasting := self._lasting_failure(error):
-                    raise lasting from None
-                if wait is None:
-                    raise Fault(
-                        f"Could not reach {self}: {str(error).rstrip('.')}. "
-                        "Check the store, the credentials and AWS_ENDPOINT_URL."
-                    ) from None
-                time.sleep(wait)
-            else:
-                wait_out_outages()
-                return result
-        raise AssertionError("the last try returns or raises")
+        try:
+            with _creating_client:
+                client = _client()
+            result = send(client)
+        # botocore lets through urllib3's errors in mid-body, and a RuntimeError for credentials that have expired.
+        except (Boto3Error, BotoCoreError, ClientError, HTTPError, RuntimeError) as error:
+            advice = "Check the store, the credentials and AWS_ENDPOINT_URL."
+            outage = Fault(f"Could not reach {self}: {str(error).rstrip('.')}. {advice}")
+            raise _permanent_error(self, error) or outage from None
+        wait_out_outages()
+        return result
 
-    def _lasting_failure(self, error: BaseException) -> Exception | None:
-        """None for a failure that may pass."""
-        from botocore import exceptions
 
-        if isinstance(error.__context__, exceptions.ClientError):  # a transfer wraps the store's answer
-            error = error.__context__
-        credentials = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
-        if isinstance(error, RuntimeError) and "credentials" not in str(error).lower():
+def _permanent_error(path: S3Path, error: BaseException) -> Exception | None:
+    """Translate an error that a retry cannot fix. Return None for one that may be temporary."""
+    from botocore import exceptions
+
+    if isinstance(error.__context__, exceptions.ClientError):  # a transfer wraps the store's answer
+        error = error.__context__
+    credentials = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+    match error:
+        case RuntimeError() if "credentials" not in str(error).lower():
             return error
-        if isinstance(error, exceptions.NoCredentialsError | RuntimeError) and _patient.is_set():
+        case exceptions.NoCredentialsError() | RuntimeError() if _retries_outages.is_set():
             _client.cache_clear()  # an instance's role failed to answer, and this client would never ask again
-            return None
-        if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
-            return UserError(f"There are no credentials for {self}. {credentials}")
-        if isinstance(error, exceptions.ProfileNotFound | exceptions.ParamValidationError | exceptions.SSOError):
-            return UserError(f"Cannot use {self}: {' '.join(str(error).split())}")
-        if not isinstance(error, exceptions.ClientError):
-            return None
-        code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
-        if code in _ABSENT:
-            return FileNotFoundError(errno.ENOENT, "No such object", str(self))
-        if code in _LOST_RACE:
-            return FileExistsError(errno.EEXIST, "Another writer came first", str(self))
-        if code == "NoSuchBucket":
-            return UserError(f"There is no bucket `{self.bucket}`. Create it, or check its name and AWS_ENDPOINT_URL.")
-        if status in (401, 403) or code == "ExpiredToken":
-            return UserError(f"Access to {self} is refused ({code}). {credentials}")
-        passing = status >= 500 or status in (408, 429) or code in ("RequestTimeout", "NoSuchUpload")
-        return None if passing else UserError(f"The store refused a request for {self}: {error}")
+        case exceptions.NoCredentialsError() | exceptions.PartialCredentialsError():
+            return UserError(f"There are no credentials for {path}. {credentials}")
+        case exceptions.ProfileNotFound() | exceptions.ParamValidationError() | exceptions.SSOError():
+            return UserError(f"Cannot use {path}: {' '.join(str(error).split())}")
+    if not isinstance(error, exceptions.ClientError):
+        return None
+    code, status = error.response["Error"].get("Code"), error.response["ResponseMetadata"]["HTTPStatusCode"]
+    if code in ("404", "NoSuchKey"):
+        return FileNotFoundError(errno.ENOENT, "No such object", str(path))
+    if code in ("PreconditionFailed", "ConditionalRequestConflict"):
+        return FileExistsError(errno.EEXIST, "Another writer came first", str(path))
+    if code == "NoSuchBucket":
+        return UserError(f"There is no bucket `{path.bucket}`. Create it, or check its name and AWS_ENDPOINT_URL.")
+    if status in (401, 403) or code == "ExpiredToken":
+        return UserError(f"Access to {path} is refused ({code}). {credentials}")
+    is_temporary = status >= 500 or status in (408, 429) or code in ("RequestTimeout", "NoSuchUpload")
+    return None if is_temporary else UserError(f"The store refused a request for {path}: {error}")
 
 
 @cache
@@ -250,10 +244,9 @@ def _client() -> Any:
     return session.client("s3", config=config.merge(Config(**{_CHECKSUMS: "when_required"})))
 
 
-def _status(size: int, described: dict) -> Status:
-    return Status(
-        size, int(described["LastModified"].timestamp()) * 10**9, zlib.crc32(described.get("ETag", "").encode())
-    )
+def _status(size: int, response: dict) -> Status:
+    modified = int(response["LastModified"].timestamp()) * 10**9
+    return Status(size, modified, modified, zlib.crc32(response.get("ETag", "").encode()))
 
 
 class _Ranges(io.RawIOBase):
@@ -271,16 +264,16 @@ class _Ranges(io.RawIOBase):
         self._position = max(0, offset + (0, self._position, self._size)[whence])
         return self._position
 
-    def readall(self) -> bytes:
-        return self._take(self._size)
-
-    def readinto(self, buffer: Any) -> int:
-        content = self._take(len(buffer))
-        buffer[: len(content)] = content
-        return len(content)
-
-    def _take(self, most: int) -> bytes:
-        size = min(most, self._size - self._position)
+    def read(self, size: int = -1) -> bytes:
+        left = self._size - self._position
+        size = left if size < 0 else min(size, left)
         content = self._path.read_range(self._position, size) if size > 0 else b""
         self._position += len(content)
         return content
+
+    readall = read  # the inherited one would make a request for every few kilobytes
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)

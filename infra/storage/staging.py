@@ -28,7 +28,7 @@ class Original(NamedTuple):
 
 
 class Staging:
-    """Every rank makes one and helps to copy. `copies[i]` is None until file i is on this node."""
+    """Every rank creates one of these and helps to copy. `copies[i]` is None until file i is on this node."""
 
     def __init__(self, files: Sequence[Original], scratch: Path, spared_bytes: int = 0) -> None:
         self._spared_bytes = spared_bytes
@@ -45,7 +45,7 @@ class Staging:
         self._closed.set()
 
     def discard(self, number: int) -> None:
-        """A copy that has gone bad. The next job makes it again."""
+        """Delete a copy that has gone bad. The next job makes it again."""
         copy, self.copies[number] = self.copies[number], None
         if copy:
             with suppress(OSError):
@@ -56,7 +56,7 @@ class Staging:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if self._folder.lstat().st_uid != os.getuid():
                 raise PermissionError("it belongs to another user")
-            # First what no other rank is copying, and then wait for the rest.
+            # First copy what no other rank is copying, and then wait for the rest.
             for lock in (fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_EX):
                 for number, file in enumerate(self._files):
                     if self._closed.is_set():
@@ -92,4 +92,4 @@ class Staging:
                 while (chunk := source.read(_CHUNK_BYTES)) and not self._closed.is_set():
                     digest.update(chunk)
                     target.write(chunk)
-        return digest.hexdigest() == file.sha256  # a damaged original is read in place, which names it
+        return digest.hexdigest() == file.sha256  # a damaged original is read in place, and reported then

@@ -1,4 +1,4 @@
-"""What this process has to show. Setting a gauge is one dictionary entry; the exporter reads them when scraped."""
+"""This process's gauges. Setting one only writes a dictionary entry, which the exporter reads when it is scraped."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -16,7 +16,7 @@ def show(**values: Value) -> None:
 
 
 def note_activity() -> None:
-    """Work goes on, although nothing countable has been finished."""
+    """Tell the watchdog that work goes on, although nothing countable has been finished."""
     global _last_progress
     _last_progress = time.monotonic()
 

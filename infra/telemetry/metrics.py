@@ -1,4 +1,4 @@
-"""A run's numbers, in `metrics.jsonl` and TensorBoard."""
+"""Writes a run's metrics to `metrics.jsonl` and TensorBoard, and reads them back."""
 
 import io
 import json
@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from infra.storage.files import Location
-from infra.storage.growing import GrowingFile
+from infra.storage.growing import start_log
 from infra.storage.lease import Lease
 from infra.telemetry.wandb import Mirror
 
@@ -25,11 +25,11 @@ class MetricsLog:
     def __init__(self, run: Location, step: int, lease: Lease, mirror: Mirror | None = None) -> None:
         self._mirror = mirror
         rows = "".join(json.dumps(row) + "\n" for row in read_metrics(run) if row["step"] <= step)
-        self._rows = GrowingFile(run / METRICS, rows.encode(), lease.check)
+        self._rows = start_log(run / METRICS, rows.encode(), lease.check)
         # TensorBoard hides what earlier files hold from a session's first step on.
         start = _event(file_version="brain.Event:2") + _event(step=step + 1, session_log={"status": "START"})
         events = run / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
-        self._events = GrowingFile(events, start, lease.check)
+        self._events = start_log(events, start, lease.check)
 
     def write(self, step: int, values: dict[str, float]) -> None:
         row = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
@@ -67,7 +67,7 @@ def read_metrics(run: Location) -> list[dict]:
 
 
 def last_metrics(run: Location) -> dict:
-    """The newest row, without reading the others."""
+    """Return the newest row, without reading the others."""
     with suppress(FileNotFoundError, IndexError), (run / METRICS).open("rb") as stream:
         start = stream.seek(max(0, stream.seek(0, io.SEEK_END) - _TAIL_BYTES))
         return _parse(stream.read().partition(b"\n")[2] if start else stream.read())[-1]

@@ -6,9 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
 from infra.telemetry import gauges
 
 LOG_LINE_SECONDS = 30
@@ -25,7 +22,10 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def progress(label: str, total: int, *, show: bool = True) -> Iterator[Callable[[float], None]]:
-    """Give a function to report finished items to. A terminal gets a bar; a log file gets a line now and then."""
+    """Yield a function that counts finished items. A terminal gets a bar, and a log file gets a line now and then."""
+    from rich.console import Console  # imported late, as most processes show no progress
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
     console = Console(stderr=True)
     columns = (TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     as_bar = show and console.is_terminal
@@ -51,7 +51,7 @@ def progress(label: str, total: int, *, show: bool = True) -> Iterator[Callable[
 
 
 def printable(text: str) -> str:
-    """A control character is shown, and not obeyed."""
+    """Escape control characters, so that the terminal shows them and does not obey them."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 

@@ -1,4 +1,4 @@
-"""A run's logged rows in Weights & Biases too. Its own environment variables choose the account, or offline mode."""
+"""Mirrors a run's metrics to Weights & Biases, whose own environment variables choose the account or offline mode."""
 
 import tempfile
 import uuid

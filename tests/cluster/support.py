@@ -40,7 +40,8 @@ def rank_processes(run):
             page = urllib.request.urlopen(f"http://{address}", timeout=5).read().decode()
             if f'folder="{Path(run).resolve()}"' in page and "dit_forward_seconds" in page:
                 ports[int(address.split(":")[1])] = int(file.stem.split("-")[-1])
-    listening = [c for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr.port in ports and c.pid]
+    connections = psutil.net_connections("tcp") if ports else []  # this reads every process's open files
+    listening = [c for c in connections if c.status == "LISTEN" and c.laddr.port in ports and c.pid]
     return {ports[connection.laddr.port]: psutil.Process(connection.pid) for connection in listening}
 
 

@@ -79,7 +79,7 @@ def test_a_source_lists_as_it_does_on_a_disk(bucket, tmp_path):
 
 
 def test_the_lease_has_one_winner_and_a_heartbeat(bucket, monkeypatch):
-    monkeypatch.setattr(lease, "PATIENCE_SECONDS", 5)
+    monkeypatch.setattr(lease, "TIMEOUT_SECONDS", 5)
     monkeypatch.setattr(lease, "_machine", lambda: os.urandom(8).hex())  # every contender is on another host
     assert_one_successor(bucket / "run", contenders=4)
 

@@ -33,7 +33,7 @@ def test_a_reused_process_id_is_not_the_holder(tmp_path):
 
 
 def test_one_successor_replaces_a_silent_holder_which_then_cannot_commit(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(lease, "TIMEOUT_SECONDS", 0.3)
     assert_one_successor(tmp_path, contenders=6)
 
 

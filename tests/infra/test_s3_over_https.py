@@ -69,7 +69,7 @@ def store(monkeypatch):
     own |= {"SHARED_CREDENTIALS_FILE": "none", "ACCESS_KEY_ID": "key", "SECRET_ACCESS_KEY": "secret"}
     for name, value in own.items():
         monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.setattr(s3, "_patient", threading.Event())
+    monkeypatch.setattr(s3, "_retries_outages", threading.Event())
     monkeypatch.setattr(s3, "OUTAGE_WAITS_SECONDS", (0, 0))
     s3._client.cache_clear()
     yield server
@@ -115,5 +115,5 @@ def test_expired_credentials_are_a_sentence_and_are_asked_for_again(monkeypatch)
     with pytest.raises(Fault, match="still expired"):
         FILE.read_bytes()
     s3.wait_out_outages()
-    monkeypatch.setattr(s3.time, "sleep", lambda _: issue(2999))
+    monkeypatch.setattr("time.sleep", lambda _: issue(2999))
     assert FILE.read_bytes() == b"stored"
