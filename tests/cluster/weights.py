@@ -3,9 +3,11 @@
 from huggingface_hub.constants import HF_HOME
 
 from dit.metrics import dinov2
+from dit.models.vae import vae_folder
 from pipeline.stages.genppl import fetch_scorer
 
 if __name__ == "__main__":
     dinov2.fetch_weights(dinov2.MODELS["dinov2-small"][0])
     fetch_scorer("distilbert/distilgpt2")
+    vae_folder("stabilityai/sd-vae-ft-ema")  # `dit doctor quickstart` looks for it
     print(HF_HOME)
