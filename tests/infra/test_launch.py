@@ -1,4 +1,6 @@
 import os
+import pickle
+import py_compile
 import signal
 import subprocess
 import sys
@@ -6,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
 from operator import attrgetter
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +19,7 @@ from infra.errors import Fault, UserError
 from infra.launch.local import LocalLauncher, count_ranks
 from infra.launch.placement import Placement
 from infra.launch.rank import Rank
+from infra.launch.slurm.this_job import BadNode
 from tests.support import launch
 from tests.waiting import wait_for
 
@@ -97,3 +101,20 @@ def test_the_group_is_bound_to_the_ranks_own_gpu(monkeypatch):
 def test_the_task_that_starts_a_nodes_ranks_does_not_wait_for_pytorch():
     program = "import sys, infra.launch.slurm.step; assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_frozen_code_keeps_its_bytecode_but_not_what_is_half_written():
+    Path("package/__pycache__").mkdir(parents=True)
+    Path("package/module.py").write_text("x = 1")
+    bytecode = Path(py_compile.compile("package/module.py"))
+    Path(f"{bytecode}.140234").touch()
+    Placement(packages=(Path("package"),)).copy_code(Path("frozen"))
+    assert list(Path("frozen/package/__pycache__").iterdir()) == ["frozen" / bytecode]
+    assert Path("frozen/package/module.py").stat().st_mtime == Path("package/module.py").stat().st_mtime
+
+
+def test_a_bad_node_keeps_its_name_on_the_node_that_reads_the_failure(monkeypatch):
+    monkeypatch.setenv("SLURMD_NODENAME", "broken")
+    sent = pickle.dumps(BadNode("CUDA error"))
+    monkeypatch.setenv("SLURMD_NODENAME", "first")
+    assert str(pickle.loads(sent)) == "On broken: CUDA error"
