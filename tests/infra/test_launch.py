@@ -1,10 +1,13 @@
 import os
+import pickle
+import py_compile
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
 import psutil
@@ -13,9 +16,10 @@ import torch
 import torch.distributed as dist
 
 from infra.errors import Fault, UserError
-from infra.launch.launcher import Watch
-from infra.launch.local import count_ranks
+from infra.launch.local import LocalLauncher, count_ranks
+from infra.launch.placement import Placement
 from infra.launch.rank import Rank
+from infra.launch.slurm.this_job import BadNode
 from tests.support import launch
 from tests.waiting import wait_for
 
@@ -79,8 +83,8 @@ def test_one_failure_stops_every_rank_and_is_the_one_reported(how, error, text):
 
 @pytest.mark.parametrize(("stall_minutes", "timeout_minutes"), [(1, 30), (30, 60), (240, 480)])
 def test_a_collective_waits_longer_than_the_watchdog(stall_minutes, timeout_minutes):
-    watch = Watch(None, 60 * stall_minutes, False, Path.cwd())
-    assert watch.run(lambda rank: rank.timeout, 0, Rank()) == timedelta(minutes=timeout_minutes)
+    launcher = LocalLauncher.create(Placement(ranks_per_node=1, stall_seconds=60 * stall_minutes))
+    assert launcher.run_distributed(attrgetter("timeout")) == [timedelta(minutes=timeout_minutes)]
 
 
 def test_the_group_is_bound_to_the_ranks_own_gpu(monkeypatch):
@@ -97,3 +101,20 @@ def test_the_group_is_bound_to_the_ranks_own_gpu(monkeypatch):
 def test_the_task_that_starts_a_nodes_ranks_does_not_wait_for_pytorch():
     program = "import sys, infra.launch.slurm.step; assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_frozen_code_keeps_its_bytecode_but_not_what_is_half_written():
+    Path("package/__pycache__").mkdir(parents=True)
+    Path("package/module.py").write_text("x = 1")
+    bytecode = Path(py_compile.compile("package/module.py"))
+    Path(f"{bytecode}.140234").touch()
+    Placement(packages=(Path("package"),)).copy_code(Path("frozen"))
+    assert list(Path("frozen/package/__pycache__").iterdir()) == ["frozen" / bytecode]
+    assert Path("frozen/package/module.py").stat().st_mtime == Path("package/module.py").stat().st_mtime
+
+
+def test_a_bad_node_keeps_its_name_on_the_node_that_reads_the_failure(monkeypatch):
+    monkeypatch.setenv("SLURMD_NODENAME", "broken")
+    sent = pickle.dumps(BadNode("CUDA error"))
+    monkeypatch.setenv("SLURMD_NODENAME", "first")
+    assert str(pickle.loads(sent)) == "On broken: CUDA error"

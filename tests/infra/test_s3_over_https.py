@@ -69,7 +69,7 @@ def store(monkeypatch):
     own |= {"SHARED_CREDENTIALS_FILE": "none", "ACCESS_KEY_ID": "key", "SECRET_ACCESS_KEY": "secret"}
     for name, value in own.items():
         monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.setattr(s3, "_patient", threading.Event())
+    monkeypatch.setattr(s3, "_retries_outages", threading.Event())
     monkeypatch.setattr(s3, "OUTAGE_WAITS_SECONDS", (0, 0))
     s3._client.cache_clear()
     yield server
@@ -96,7 +96,7 @@ def test_aws_itself_keeps_its_checksums(monkeypatch):
 
 
 def test_a_tls_error_in_mid_body_is_tried_again(store):
-    s3.be_patient()
+    s3.wait_out_outages()
     store.garbled = 2
     assert FILE.read_bytes() == b"stored"
     store.garbled = 3
@@ -114,6 +114,6 @@ def test_expired_credentials_are_a_sentence_and_are_asked_for_again(monkeypatch)
     issue(2001)
     with pytest.raises(Fault, match="still expired"):
         FILE.read_bytes()
-    s3.be_patient()
-    monkeypatch.setattr(s3.time, "sleep", lambda _: issue(2999))
+    s3.wait_out_outages()
+    monkeypatch.setattr("time.sleep", lambda _: issue(2999))
     assert FILE.read_bytes() == b"stored"
