@@ -1,12 +1,20 @@
 """What work will take, in arithmetic and in bytes."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from dit.models.config import ModelConfig
+from pipeline.identity.code import current_code
+from pipeline.identity.content import fingerprint, remembered
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.training import TrainSettings
 
 _FLOAT32_BYTES = 4
+
+
+def counted_once[Counts](count: Callable[[], Counts], *model: object) -> Counts:
+    """Counting on `meta` imports PyTorch's compiler, which takes seconds, so the results are kept in the cache."""
+    return remembered(fingerprint(repr(model), current_code().sources), count)
 
 
 class Cost(NamedTuple):
@@ -19,10 +27,14 @@ class Cost(NamedTuple):
 
     @classmethod
     def of(cls, config: ModelConfig, settings: TrainSettings | None = None) -> Self:
-        from dit.models import counting
-
         routing = settings and settings.routing_at(0, config)
-        return cls(counting.parameters(config), counting.gflops(config, None), counting.gflops(config, routing))
+
+        def count() -> tuple[int, float, float]:
+            from dit.models import counting
+
+            return counting.parameters(config), counting.gflops(config, None), counting.gflops(config, routing)
+
+        return cls(*counted_once(count, config, routing))
 
     def step_gflops(self, settings: TrainSettings, step: int) -> float:
         """As the paper counts, the backward pass is twice the forward pass."""

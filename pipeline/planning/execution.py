@@ -13,7 +13,7 @@ from infra.errors import UserError
 from infra.launch.jobs import Machines
 from infra.telemetry import wandb
 from infra.telemetry.terminal import say
-from pipeline.planning.costs import Cost
+from pipeline.planning.costs import Cost, counted_once
 from pipeline.settings.execution import ExecutionSettings
 from pipeline.settings.training import TrainSettings
 
@@ -84,13 +84,16 @@ def plan_training(settings: TrainSettings, spec: TrainSpec, machines: Machines) 
 
 
 def _fitting_micro_batch(spec: TrainSpec, settings: TrainSettings, execution: Execution, machines: Machines) -> int:
-    """This runs the loss on `meta`, which also shows most mistakes in an extension before any job is queued."""
-    model = counting.on_meta(spec.build)
-    parameter_groups(model)
-    loss = partial(training_loss, model, blank_batch(model, 1, settings.global_batch).to("meta"))
-    values = counting.activations(model, loss, checkpointing=execution.activation_checkpointing)
-    parameters = sum(weight.numel() for weight in model.parameters())
-    state = memory.state_bytes(parameters, machines.ranks, execution.zero, execution.dtype) + model.workspace_bytes()
+    def count() -> tuple[int, int, int]:
+        """Running the loss on `meta` also shows most mistakes in an extension, before any job is queued."""
+        model = counting.on_meta(spec.build)
+        parameter_groups(model)
+        loss = partial(training_loss, model, blank_batch(model, 1, settings.global_batch).to("meta"))
+        values = counting.activations(model, loss, checkpointing=execution.activation_checkpointing)
+        return values, sum(weight.numel() for weight in model.parameters()), model.workspace_bytes()
+
+    values, parameters, workspace = counted_once(count, spec)
+    state = memory.state_bytes(parameters, machines.ranks, execution.zero, execution.dtype) + workspace
     budget = memory.activation_budget(machines.hardware, state)
     return memory.fitting_micro_batch(
         settings.global_batch // machines.ranks, values * execution.dtype.itemsize, budget
