@@ -154,6 +154,7 @@ class Sample(SampleSettings, Extensible, Launched):
             model = fetched(self.model)
             pinned = pin_step(model, self.out, settings)
             sample = Sample(out=self.out, model=model, settings=pinned, extensions=Extensible(**self.given(Extensible)))
+            sample.generator.check(pinned)
             if idle := self.components.keys() - {sample.generator.sampler(pinned).name}:
                 raise UserError(f"`components.{min(idle)}` is not the sampler, so it would do nothing. Leave it out.")
             extensions = sample.generator.extensions  # These include the model's own, which so are frozen with the job.

@@ -14,7 +14,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from benchmarks.traffic import Traffic
 from dit.execution import Execution
-from dit.models.blocks import BLOCKS
 from dit.models.config import Routing
 from dit.models.routing import Route
 from dit.randomness import RowRandom
@@ -28,6 +27,7 @@ from tests.dit.toy import text_batch, text_loss, text_model
 from tests.infra.engines import RATE, Problem
 from tests.support import joined, launch, random_model, relative_error
 
+BLOCKS = ("adaln-zero", "adaln", "cross-attention", "in-context")
 STAGES = (1, 2, 3)
 FP32, BF16 = torch.float32, torch.bfloat16
 

@@ -96,7 +96,7 @@ def test_the_command_samples_a_flow_as_the_library_does(dit, fast_run, trained, 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--direction-loss"], "--model.objective flow"),
+        (["--direction-loss"], "is for the objective `flow`"),
         (["--routing-share=0.5"], "below the depth, 2"),
         (["--routing-share=0.01", "--routing-blocks", 0, 1], "keeps 4 of 4 tokens"),
         (["--model.rotary", "--model.conditioning=adaln"], "needs adaln-zero"),
