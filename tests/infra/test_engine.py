@@ -32,13 +32,13 @@ STAGES = (1, 2, 3)
 FP32, BF16 = torch.float32, torch.bfloat16
 
 
-def in_gang(check, rank):
+def in_process_group(check, rank):
     with rank.process_group():
         check(rank)
 
 
 def on_ranks(count, check):
-    launch(partial(in_gang, check), count)
+    launch(partial(in_process_group, check), count)
 
 
 def check_equals_plain_adamw(rank):
@@ -169,7 +169,7 @@ def check_collectives(rank):
         with Traffic() as traffic:
             engine.step(problem.micro_batches(1), RATE)
         found, reduction = traffic.collectives(least_bytes=1024), "reduce_scatter" if zero == 3 else "allreduce"
-        times, parameters = accumulation if zero > 1 else 1, problem.model.config.parameters
+        times, parameters = accumulation if zero > 1 else 1, len(joined(problem.model.state_dict()))
         assert found.keys() == {reduction, "allgather"}
         assert found[reduction] == (7 * times, pytest.approx(4 * times * parameters, rel=0.01))
         if zero < 3:
