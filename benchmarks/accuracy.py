@@ -20,7 +20,7 @@ from pipeline.sources.opening import open_source
 
 @torch.no_grad()
 def latent_accuracy(case: Case, photographs: Path, scratch: Path) -> str:
-    run_dit("encode", photographs, scratch, "--size", case.size, *case.tuning)
+    run_dit("encode", photographs, scratch, "--size", case.size, *case.fast_path)
     source, reader = open_source(photographs), ShardReader(scratch, ShardManifest.read(scratch, "latents"))
     stored = torch.from_numpy(read_moments(reader, np.arange(len(reader)), case.config.latent_shape))[:, :, 0]
     encoder = AutoencoderKL.from_pretrained(DEFAULT_VAE, low_cpu_mem_usage=False).to(default_device())

@@ -18,7 +18,7 @@ class Case:
     model: str = "XL/2" if ON_GPU else "S/2"
     """One of the paper's twelve."""
     batch: int = 32 if ON_GPU else 16
-    """For training and sampling."""
+    """The batch size of training and sampling."""
     size: int = 256
     """Image size, in pixels."""
     steps: int = 30 if ON_GPU else 3
@@ -63,7 +63,7 @@ class Case:
         )
 
     @property
-    def tuning(self) -> list[str]:
+    def fast_path(self) -> list[str]:
         """A benchmark is too short to be compiled by default on a CPU, as real work is."""
         return ["--compile", *{True: ["--kernels"], False: ["--no-kernels"], None: []}[self.kernels]]
 

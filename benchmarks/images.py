@@ -27,7 +27,7 @@ _SHARDS_IN_A_COUNT = 4
 
 def train_command(case: Case, data: Path, run: Path) -> tuple:
     model = ("--model.name", case.model, "--size", case.size, "--routing-share", 0.5 * case.routed)
-    flags = (*model, "--global-batch", case.batch, *case.tuning, *case.precision)
+    flags = (*model, "--global-batch", case.batch, *case.fast_path, *case.precision)
     return "train", "dit-xl2-256", "--data", data, "--out", run, *flags
 
 
@@ -37,7 +37,7 @@ def logged_rate(case: Case, command: tuple, run: Path, key: str) -> Side:
 
 
 def train(case: Case, scratch: Path) -> Iterator[Row]:
-    """With DeepSpeed, the full loss, the EMA and data loading."""
+    """Time whole steps, with DeepSpeed, the full loss, the EMA and data loading."""
     data, run = inputs.latent_shards(scratch / "latents", case, count=1024), scratch / "run"
     ours = partial(logged_rate, case, train_command(case, data, run), run, "images_per_second")
     sides = both(ours, partial(steady, baselines.training, case))
@@ -47,7 +47,7 @@ def train(case: Case, scratch: Path) -> Iterator[Row]:
 def sample_rate(case: Case, scratch: Path, weights: Path, shard: int, steps: int, *flags: object) -> Side:
     """Sample-steps a second."""
     sizes = ("--count", SHARDS * shard, "--shard-size", shard, "--steps", steps)
-    measured = run_dit("sample", weights, scratch / "out", *sizes, *case.tuning, *case.precision, *flags)
+    measured = run_dit("sample", weights, scratch / "out", *sizes, *case.fast_path, *case.precision, *flags)
     return shard_to_shard(measured, scratch / "out", shard * steps)
 
 
@@ -73,9 +73,9 @@ def decode(case: Case, scratch: Path) -> Iterator[Row]:
 
 
 def encode(case: Case, scratch: Path) -> Iterator[Row]:
-    """From JPEG files to finished shards."""
+    """Time the way from JPEG files to finished shards."""
     vae, shard, out = inputs.vae(scratch, case), case.count // _SHARDS_IN_A_COUNT, scratch / "out"
-    flags = ("--size", case.size, "--vae", vae, "--shard-size", shard, *case.tuning)
+    flags = ("--size", case.size, "--vae", vae, "--shard-size", shard, *case.fast_path)
     images = inputs.jpeg_folder(scratch / "images", replace(case, count=SHARDS * shard))
     ours, baseline = both(
         lambda: shard_to_shard(run_dit("encode", images, out, *flags), out, 2 * shard),

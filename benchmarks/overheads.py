@@ -35,7 +35,7 @@ _TINY = ("--model.depth", 1, "--model.width", 32, "--model.heads", 1, "--model.p
 
 
 def _step_seconds(case: Case, data: Location, out: Location, *flags: object) -> list[float]:
-    """Of each logged window."""
+    """Return a value for each logged window."""
     run_dit("train", "dit-xl2-256", "--data", data, "--out", out, "--size", case.size, *flags)
     batch = json.loads((out / "settings.json").read_bytes())["settings"]["train"]["global_batch"]
     return [batch / row["images_per_second"] for row in read_metrics(out)]

@@ -28,7 +28,7 @@ def train_text(case: Case, scratch: Path) -> Iterator[Row]:
     config, data, run = case.text_config, inputs.token_shards(scratch / "tokens", case), scratch / "run"
     size = [f"--langdit.{name}={getattr(config, name)}" for name in ("depth", "width", "heads", "length")]
     flags = ("--langdit.preset=R7", "--langdit.packing=crops", f"--global-batch={case.text_batch}", *size)
-    command = ("train", "langflow-owt", "--data", data, "--out", run, *flags, *case.tuning, *case.precision)
+    command = ("train", "langflow-owt", "--data", data, "--out", run, *flags, *case.fast_path, *case.precision)
     logged = partial(logged_rate, case, command, run, "tokens_per_second")
     tokens, baseline = both(logged, partial(steady, baselines.training, case))
     ours = tokens._replace(rate=tokens.rate / config.length)

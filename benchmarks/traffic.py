@@ -37,7 +37,7 @@ class Traffic(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
     def collectives(self, least_bytes: int) -> dict[str, tuple[int, int]]:
-        """By kind, the count and the bytes."""
+        """Return the count and the bytes of each kind of collective."""
         large = [(name, size) for name, size in self.events if name != "mm" and size >= least_bytes]
         counts = Counter(name for name, _ in large)
         return {kind: (count, sum(size for name, size in large if name == kind)) for kind, count in counts.items()}

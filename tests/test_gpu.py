@@ -75,14 +75,14 @@ def check_gradients(zero, rank):
     problem = Problem(random_model(**WIDE), global_batch=32 * rank.count, device=rank.device)
     with rank.process_group():
         for micro_batch in (2, 32):
-            tuning = {"zero": zero, "micro_batch": micro_batch, "compile": True, "cuda_graphs": zero < 3}
-            assert problem.gradient_error(rank, dtype=torch.bfloat16, **tuning) < 0.02
-            assert problem.gradient_error(rank, dtype=torch.float32, **tuning) < 1e-4
+            options = {"zero": zero, "micro_batch": micro_batch, "compile": True, "cuda_graphs": zero < 3}
+            assert problem.gradient_error(rank, dtype=torch.bfloat16, **options) < 0.02
+            assert problem.gradient_error(rank, dtype=torch.float32, **options) < 1e-4
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("zero", [1, 2, 3])
-def test_the_tuned_paths_gradients_equal_the_plain_models(zero, ranks):
+def test_the_fast_paths_gradients_equal_the_plain_models(zero, ranks):
     launch(partial(check_gradients, zero), ranks)
 
 
@@ -115,8 +115,8 @@ def test_peak_memory_stays_within_the_estimate_that_picks_the_micro_batch():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_reserved()
         with rank.process_group():
-            tuning = {"zero": 2, "micro_batch": 32, "compile": True, "cuda_graphs": True}
-            problem.engine(rank, AdamW(), dtype=torch.bfloat16, **tuning).step(problem.micro_batches(0), 1e-3)
+            options = {"zero": 2, "micro_batch": 32, "compile": True, "cuda_graphs": True}
+            problem.engine(rank, AdamW(), dtype=torch.bfloat16, **options).step(problem.micro_batches(0), 1e-3)
         state = state_bytes(len(joined(problem.model.state_dict())), 1, 2, torch.bfloat16)
         assert torch.cuda.max_memory_reserved() - before < state + 32 * 2 * activations_of(problem.model.config)
 
@@ -128,9 +128,9 @@ def test_peak_memory_stays_within_the_estimate_that_picks_the_micro_batch():
 def test_a_step_never_waits_for_the_device(zero):
     def check(rank):
         problem = Problem(random_model(**WIDE), global_batch=8, device=CUDA)
-        tuning = {"zero": zero, "micro_batch": 4, "compile": True, "cuda_graphs": True}
+        options = {"zero": zero, "micro_batch": 4, "compile": True, "cuda_graphs": True}
         with rank.process_group():
-            engine = problem.engine(rank, AdamW(clip_norm=1.0), dtype=torch.bfloat16, **tuning)
+            engine = problem.engine(rank, AdamW(clip_norm=1.0), dtype=torch.bfloat16, **options)
             engine.step(problem.micro_batches(0), 1e-3)
             with never_waiting():
                 numbers = engine.step(problem.micro_batches(1), 1e-3)

@@ -1,4 +1,4 @@
-"""From a config to its network."""
+"""Builds the network that a config describes."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext

@@ -56,7 +56,7 @@ class Logits:
     shortcut: Tensor | None = None
     """coefficient z in float32, unless it is among the features. Plaid's coefficients are too large for bf16."""
     trains_codebook: Tensor | None = None
-    """By token, whether the codebook gets a gradient from it. Default: from all."""
+    """It says which tokens send a gradient to the codebook. By default all do."""
 
     def dense(self) -> Tensor:
         """(batch, length, V) in float32."""

@@ -11,7 +11,7 @@ from dit.kernels.group_norm import fused_added_norm
 
 
 class MixedBlock(nn.Module):
-    """For a CPU: the two convolutions run in bf16.
+    """On a CPU, this runs the two convolutions in bf16.
 
     The residual stream and the norms' sums stay float32.
     With everything in bf16, some images' latents move by 2%.

@@ -16,7 +16,7 @@ from dit.weights.renaming import rename
 
 MARK = "transformer_blocks.0.norm1.linear.weight"
 NULL_LABEL = 1000
-"""Of DiTPipeline."""
+"""DiTPipeline always uses this label for the null class."""
 _TRAINING_KEY = "dit-suite-training"
 _EMBEDDERS = {
     "time_embedding.up": "timestep_embedder.linear_1",
@@ -37,7 +37,7 @@ _FIXED = {"activation_fn": "gelu-approximate", "norm_type": "ada_norm_zero", "in
 
 
 def _copies(name: str, depth: int) -> list[str]:
-    """Their tensors for one of ours: the thirds of a joint projection, or an embedder's repeats."""
+    """Name diffusers' tensors for one of ours: the thirds of a joint projection, or an embedder's repeats."""
     if name.startswith(tuple(_EMBEDDERS)):
         return [f"transformer_blocks.{block}.norm1.emb.{rename(name, _EMBEDDERS)}" for block in range(depth)]
     theirs = rename(name, _THEIR_NAMES)
@@ -45,7 +45,7 @@ def _copies(name: str, depth: int) -> list[str]:
 
 
 def config_of(model: DiTConfig | LangDiTConfig) -> dict[str, Any]:
-    """For DiTTransformer2DModel."""
+    """Return the config of diffusers' DiTTransformer2DModel."""
     if not isinstance(model, DiTConfig):
         raise WeightsError("diffusers has no model like LangDiT, so this one cannot be exported.")
     lacking = [name for name in BLOCK_SWITCHES if getattr(model, name)]
@@ -96,7 +96,7 @@ def describe(file: Path, metadata: dict[str, str]) -> Description:
 
 
 def _read_config(file: Path) -> DiTConfig:
-    """Of the weights `file`."""
+    """Describe the weights in `file`, from the config beside it."""
     try:
         stored = json.loads(file.with_name("config.json").read_bytes())
     except (FileNotFoundError, ValueError):
@@ -117,7 +117,7 @@ def _read_config(file: Path) -> DiTConfig:
 
 
 def convert(config: DiTConfig | LangDiTConfig, theirs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Under our names."""
+    """Return diffusers' tensors under our names."""
     with torch.device("meta"):
         names = list(build(config).state_dict())
     weights = {}

@@ -23,7 +23,7 @@ SWEEP = "sweep.json"
 RUN = "run"
 """What `dit run` and sweeps call a run's folder. Its samples are beside it."""
 SAMPLES = "samples"
-"""In a run, where the jobs that score it write. They hold leases of their own."""
+"""The jobs that score a run write to this folder in it. They hold leases of their own."""
 HOW_COMPUTED = ("batch", "compile", "kernels", "self_check", "stepped_down")
 """These change the shards of latents or samples only by rounding."""
 _RUN_MAY_CHANGE = (
@@ -120,7 +120,7 @@ class Output:
             yield held
 
     def join(self) -> "Share":
-        """For the tasks of a job array, which write different pieces and so need no lease until the manifest."""
+        """The tasks of a job array join a folder. They write different pieces, so only the manifest needs a lease."""
         self.check()
         if not self.is_recorded():
             self.record()

@@ -8,7 +8,7 @@ from pipeline.identity.content import fingerprint
 from pipeline.identity.networks import absolute_name
 
 MARK = {"first_format": 1}
-"""In the settings of latents, tokens or a run that were begun in format 1. They go on as they began."""
+"""This marks the settings of latents, tokens or a run that were begun in format 1, whose behaviour they keep."""
 _BEFORE_THEY_WERE_SETTINGS = {
     "model.objective": "ddpm",
     **{f"model.{switch}": False for switch in BLOCK_SWITCHES},

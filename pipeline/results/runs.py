@@ -56,7 +56,7 @@ class Run:
 
 
 def record_sweep(out: Location, trials: Sequence[tuple[str, Location, Location, Sequence[str], dict]]) -> None:
-    """Each trial's name, its folder in the sweep, its run, the names of its evaluations, and its changes."""
+    """Store each trial's name, its folder in the sweep, its run, the names of its evaluations, and its changes."""
     if (out / SWEEP).is_file():
         Stored.from_file(out / SWEEP, "sweep")  # it refuses another program's file of that name
     listed = [

@@ -43,7 +43,7 @@ def _location(value: Any) -> Location:
 
 LocalPath = Annotated[Path, BeforeValidator(_local_path)]
 AnyPath = Annotated[Location, PlainValidator(_location), PlainSerializer(str)]
-"""On this machine, or under s3://."""
+"""A path on this machine, or under s3://."""
 
 
 def is_section(annotation: Any) -> TypeGuard[type[BaseModel]]:

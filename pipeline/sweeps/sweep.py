@@ -56,7 +56,7 @@ class Sweep:
     out: Location
     data: Location
     members: list[Member]
-    """In the file's order."""
+    """They are in the file's order."""
 
     @classmethod
     def read(cls, path: Path, site: Site, flags: dict[str, Any], out: Location | None, data: Location | None) -> Self:

@@ -213,7 +213,7 @@ def prune(run: Location, keep: int) -> None:
 
 
 def _remove(folder: Location) -> None:
-    """Only our own files. Whatever a user has put there stays."""
+    """Remove only our own files. Whatever a user has put there stays."""
     for name in (MANIFEST, *(f"{part}.safetensors" for part in PARTS), UNFINISHED):
         (folder / name).unlink(missing_ok=True)
     if isinstance(folder, Path):

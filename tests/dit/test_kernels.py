@@ -42,9 +42,9 @@ def randn(*shape):
     return torch.randn(*shape, device=DEVICE)
 
 
-def with_gradients(function, inputs, dtype, tuning):
+def with_gradients(function, inputs, dtype, execution):
     leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
-    outputs = function(tuning, *leaves)
+    outputs = function(execution, *leaves)
     weights = [torch.linspace(0, 300, x.numel(), device=DEVICE).sin().view(x.shape) for x in outputs]
     total = sum((x * weight).sum() for x, weight in zip(outputs, weights, strict=True))
     return [*outputs, *filter(torch.is_tensor, torch.autograd.grad(total, leaves, allow_unused=True))]
@@ -53,9 +53,9 @@ def with_gradients(function, inputs, dtype, tuning):
 def assert_as_plain(function, *inputs):
     """Every output and gradient: equal in float32, and in bf16 at most 1.5 times as far from that as plain bf16."""
     exact, fused, plain_bf16, fused_bf16 = (
-        with_gradients(function, inputs, dtype, tuning)
+        with_gradients(function, inputs, dtype, execution)
         for dtype in (torch.float32, torch.bfloat16)
-        for tuning in (Execution(), KERNELS)
+        for execution in (Execution(), KERNELS)
     )
     for number, (expected, ours, rough, ours_rough) in enumerate(
         zip(exact, fused, plain_bf16, fused_bf16, strict=True)
@@ -67,19 +67,19 @@ def assert_as_plain(function, *inputs):
 @pytest.mark.parametrize("with_branch", [False, True])
 @pytest.mark.parametrize(("kind", "with_gain"), [(nn.LayerNorm, False), (nn.LayerNorm, True), (nn.RMSNorm, True)])
 def test_residual_norm(kind, with_gain, with_branch):
-    def function(tuning, h, branch, modulation, gain):
+    def function(execution, h, branch, modulation, gain):
         norm = kind(72, eps=1e-3, elementwise_affine=False)
         del norm.weight
         norm.weight, (shift, scale, gate) = gain if with_gain else None, modulation.chunk(3, dim=-1)
-        return residual_norm(h, norm, shift, scale, tuning, *(branch, gate) * with_branch)
+        return residual_norm(h, norm, shift, scale, execution, *(branch, gate) * with_branch)
 
     assert_as_plain(function, 3 + randn(2, 19, 72), randn(2, 19, 72), 0.3 * randn(2, 1, 216), 1 + randn(72))
 
 
 @pytest.mark.parametrize("gated", [False, True])
 def test_activation(gated):
-    def function(tuning, x, weight, bias):
-        return [activation.activated(x, weight, bias, gated, tuning)]
+    def function(execution, x, weight, bias):
+        return [activation.activated(x, weight, bias, gated, execution)]
 
     assert_as_plain(function, randn(3, 13, 8), randn(2100, 8), randn(2100))
 
@@ -91,8 +91,8 @@ def test_query_key(with_gains, angles):
     angles = angles and 3 * randn(*angles)
     rotation = None if angles is None else torch.stack([angles.cos(), angles.sin()])
 
-    def function(tuning, qkv, gains):
-        return queries_keys_values(qkv, 3, tuple(gains) if with_gains else None, rotation, tuning)
+    def function(execution, qkv, gains):
+        return queries_keys_values(qkv, 3, tuple(gains) if with_gains else None, rotation, execution)
 
     assert_as_plain(function, randn(2, 9, 108), 1 + randn(2, 12))
 
@@ -137,7 +137,7 @@ def test_the_vae_with_fused_norms_equals_diffusers(tmp_path):
     AutoencoderKL(**blocks, block_out_channels=[8, 16, 16, 16], layers_per_block=2, norm_num_groups=2).save_pretrained(
         "vae"
     )
-    plain, fused = (VAE("vae", 0.18215, DEVICE, tuning) for tuning in (Execution(), KERNELS))
+    plain, fused = (VAE("vae", 0.18215, DEVICE, execution) for execution in (Execution(), KERNELS))
     pixels = torch.from_numpy(np.array(picture(0, (32, 32))))[None]
     with exact_float32():
         moments = plain.encode(pixels).result()
@@ -158,22 +158,25 @@ def test_the_golden_loss_and_gradients_hold_on_the_kernels(golden, golden_model)
 def test_text_losses_and_gradients_hold_on_the_kernels(formulation):
     batch, results = text_batch(4).to(DEVICE), []
     loss = text_loss(formulation).to(DEVICE)
-    for tuning in (Execution(), KERNELS):
-        model = text_model("R7", formulation).to(DEVICE).set_execution(tuning)
+    for execution in (Execution(), KERNELS):
+        model = text_model("R7", formulation).to(DEVICE).set_execution(execution)
         (value := loss(model, batch)["loss"]).backward()
         results.append((value, joined({name: weight.grad for name, weight in model.named_parameters()})))
     assert all(relative_error(ours, plain) < 1e-4 for plain, ours in zip(*results, strict=True))
 
 
-@pytest.mark.parametrize(("tuning", "tolerance"), [(KERNELS, 0.02), (BOTH, 2 * FP8_TOLERANCE)])
+@pytest.mark.parametrize(("execution", "tolerance"), [(KERNELS, 0.02), (BOTH, 2 * FP8_TOLERANCE)])
 @pytest.mark.slow
-def test_the_compiled_engine_takes_the_kernels(tuning, tolerance):
+def test_the_compiled_engine_takes_the_kernels(execution, tolerance):
     def check(rank):
         problem = Problem(random_model(width=48, depth=2), global_batch=4, device=DEVICE)
-        problem.tuning, execution = tuning, {"micro_batch": 2, "compile": True, "cuda_graphs": DEVICE.type == "cuda"}
+        problem.execution, options = (
+            execution,
+            {"micro_batch": 2, "compile": True, "cuda_graphs": DEVICE.type == "cuda"},
+        )
         torch.compiler.reset()
         with rank.process_group():
-            assert problem.gradient_error(rank, zero=2, dtype=torch.bfloat16, **execution) < tolerance
+            assert problem.gradient_error(rank, zero=2, dtype=torch.bfloat16, **options) < tolerance
 
     launch(check, 1)
 
@@ -198,8 +201,8 @@ def test_the_fp8_product_equals_pytorchs_and_its_gradients_are_near_float32():
     )
     assert relative_error(fp8.linear(x[0].bfloat16(), weight.bfloat16(), bias.bfloat16(), fp8=True), expected) < 5e-3
     exact, rough = (
-        with_gradients(lambda tuning, *given: [fp8.linear(*given, tuning.fp8)], inputs, dtype, tuning)
-        for dtype, tuning in ((torch.float32, Execution()), (torch.bfloat16, FP8))
+        with_gradients(lambda execution, *given: [fp8.linear(*given, execution.fp8)], inputs, dtype, execution)
+        for dtype, execution in ((torch.float32, Execution()), (torch.bfloat16, FP8))
     )
     assert all(relative_error(ours, wanted) < FP8_TOLERANCE for ours, wanted in zip(rough, exact, strict=True))
 
@@ -212,12 +215,12 @@ def test_the_kernels_cast_to_fp8_as_the_plain_definition_does():
         assert all(torch.equal(a.float(), b.float()) for a, b in zip(cast, fp8.quantise(values), strict=True))
 
 
-@pytest.mark.parametrize("tuning", [FP8, BOTH])
+@pytest.mark.parametrize("execution", [FP8, BOTH])
 @torch.no_grad()
-def test_a_network_in_fp8_is_near_float32_and_a_row_does_not_depend_on_its_batch(tuning):
+def test_a_network_in_fp8_is_near_float32_and_a_row_does_not_depend_on_its_batch(execution):
     model = random_model(width=48).to(DEVICE)
     inputs = (randn(3, 4, 4, 4), torch.tensor([0, 500, 999], device=DEVICE), torch.arange(3, device=DEVICE))
-    rough = copy.deepcopy(model).cast_weights(torch.bfloat16).set_execution(tuning)
+    rough = copy.deepcopy(model).cast_weights(torch.bfloat16).set_execution(execution)
     assert relative_error(rough(*inputs), model(*inputs)) < FP8_TOLERANCE
     beside_outliers = inputs[0] * torch.tensor([1, 1e4, 1e4], device=DEVICE).view(3, 1, 1, 1)
     assert torch.equal(rough(beside_outliers, *inputs[1:])[0], rough(*inputs)[0])
@@ -246,6 +249,6 @@ def test_pytorchs_private_gelu_product_is_called_only_among_the_kernels(monkeypa
     monkeypatch.setattr(activation, "linear", lambda x, *_: calls.append("public") or torch.ones(2))
     with FakeTensorMode():
         x = torch.empty(8, 8, dtype=torch.bfloat16, device="cuda")
-    for tuning in (Execution(compile=True), KERNELS):
-        activation.activated(x, x, x, False, tuning)
+    for execution in (Execution(compile=True), KERNELS):
+        activation.activated(x, x, x, False, execution)
     assert calls == ["public", "private"]

@@ -16,7 +16,7 @@ RATE = 1e-3
 
 
 class Problem:
-    tuning = Execution()
+    execution = Execution()
     """Only the engine's model gets it."""
 
     def __init__(self, model, global_batch, device="cpu"):
@@ -35,12 +35,12 @@ class Problem:
     def rows(self, step):
         return torch.arange(step * self.global_batch, (step + 1) * self.global_batch, device=self.device)
 
-    def engine(self, rank, adamw, *, zero, dtype, micro_batch, **tuning):
+    def engine(self, rank, adamw, *, zero, dtype, micro_batch, **options):
         self.rank, self.micro_batch = rank, micro_batch
         sizes = {"micro_batch": micro_batch, "accumulation": self.global_batch // rank.count // micro_batch}
-        execution = Execution(zero=zero, precision="fp32" if dtype == torch.float32 else "bf16", **sizes | tuning)
+        execution = Execution(zero=zero, precision="fp32" if dtype == torch.float32 else "bf16", **sizes | options)
         return Engine(
-            copy.deepcopy(self.model).set_execution(self.tuning),
+            copy.deepcopy(self.model).set_execution(self.execution),
             self.loss,
             self.micro_batches(0)[0],
             adamw,

@@ -126,11 +126,11 @@ def check_static_buffers(rank):
     with pytest.MonkeyPatch.context() as patch:
         imitation.graphs(patch)
         for zero, micro_batch in itertools.product((1, 2), (1, 8 // rank.count)):
-            tuning = {"zero": zero, "micro_batch": micro_batch, "cuda_graphs": True}
-            assert problem.gradient_error(rank, dtype=FP32, **tuning) < 1e-5
-            assert problem.gradient_error(rank, dtype=BF16, **tuning) < 0.02
+            options = {"zero": zero, "micro_batch": micro_batch, "cuda_graphs": True}
+            assert problem.gradient_error(rank, dtype=FP32, **options) < 1e-5
+            assert problem.gradient_error(rank, dtype=BF16, **options) < 0.02
         in_context = Problem(random_model(conditioning="in-context"), global_batch=8)
-        assert in_context.gradient_error(rank, dtype=FP32, **tuning) < 1e-5
+        assert in_context.gradient_error(rank, dtype=FP32, **options) < 1e-5
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -26,7 +26,7 @@ class Chain:
         self.steps = steps
         timesteps = torch.tensor(kept_timesteps(steps))
         self.progress = (1 - timesteps.double() / (TRAINING_STEPS - 1)).tolist()
-        """By position, the way from noise at 0 to the data at 1, as a guidance interval measures it."""
+        """Each position's progress from noise at 0 to the data at 1, as a guidance interval measures it."""
         self.timesteps = timesteps.to(device)
 
         A = (1 - torch.linspace(1e-4, 0.02, TRAINING_STEPS, dtype=torch.float64)).cumprod(0)[timesteps]

@@ -47,7 +47,7 @@ def tempered(z: Tensor, estimate: Tensor, gamma: Tensor, temperature: float) -> 
 def sample(
     model: LangDiT, z: Tensor, steps: int, noise: Callable[[int], Tensor] | None, temperature: float = 1.0
 ) -> Logits:
-    """From standard normal z. Without `noise` for each step, the steps are Euler's."""
+    """Start from standard normal z. Without `noise` for each step, the steps are Euler's."""
     gammas = model.schedule.level(torch.linspace(1, 0, steps + 1, dtype=torch.float64, device=z.device))
     vocabulary, estimate, z = model.vocabulary(), None, z.double()
     for step, (gamma, next_gamma) in enumerate(pairwise(gammas)):
