@@ -16,7 +16,7 @@ from tests.support import Dit, command_line
 SLOWED = """
 def _record(self, step, numbers, record=Monitor.record):
     import os
-    time.sleep(0.5 if os.path.exists({flag!r}) else 0)
+    time.sleep(os.path.exists({flag!r}) * (0.5 if step < 150 else 3))  # On a busy machine it must not finish early.
     record(self, step, numbers)
 
 Monitor.record = _record
@@ -85,8 +85,9 @@ def on_two_ranks(tmp_path_factory, recipe, latents):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def store(tmp_path_factory):
+    """Each test has its own, as a SeaweedFS that has been up for minutes keeps half a core busy."""
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
     store = ObjectStore(tmp_path_factory.mktemp("s3"), 8400 + 10 * worker)
     store.start()
