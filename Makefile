@@ -50,7 +50,7 @@ test-slow: $(INSTALLED) ## Run those with real weights, compiling or kill loops
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal -m 'slow and not gpu' $(ARGS)
 
 test-cluster: $(INSTALLED) ## As root, test against Slurm, Ray, SeaweedFS and Prometheus, started on loopback
-	tests/cluster/run $(BIN)/pytest -n 3 --dist worksteal tests/cluster $(ARGS)
+	tests/cluster/run $(BIN)/pytest -n 2 --dist worksteal tests/cluster $(ARGS)
 
 test-gpu: $(INSTALLED) ## Check the GPU paths against fp32 on a CUDA device
 	$(BIN)/pytest -m gpu $(ARGS)

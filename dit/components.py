@@ -153,5 +153,7 @@ def create[Kind: Component](
 
 
 def inherited_settings(component: type[Component]) -> set[str]:
-    """Return the names of the settings that it has from our classes. Those keep their usual keys."""
-    return set(next(each for each in component.__mro__ if each.__module__.startswith("dit.")).Settings.model_fields)  # type: ignore[attr-defined]
+    """Name the settings that it has from our classes, which keep their usual keys. A new default makes one its own."""
+    ours: Any = next(each for each in component.__mro__ if each.__module__.startswith("dit."))
+    fields = component.Settings.model_fields
+    return {name for name, field in ours.Settings.model_fields.items() if field.default == fields[name].default}

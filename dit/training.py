@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dit.batch import Batch
@@ -14,6 +15,8 @@ from dit.models.building import build
 from dit.models.config import ModelConfig, Routing
 from dit.models.routing import Route
 from dit.objectives.base import AuxiliaryLoss, GroupOptions, Loss, Terms, objective_of
+
+_RESERVED = {"step", "applied", "grad_norm", "learning_rate", "validation_loss", "ranks"}
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,9 @@ class TrainSpec:
         """The losses become submodules of the network, whose own parameters so keep their names in a checkpoint."""
         config, choices = self.config, self.auxiliary_losses
         model = build(config, weights)
-        model.objective = create(objective_of(config), config.components, config, shared=self.shared_settings)
-        losses = {name: create(find(AuxiliaryLoss, name, choices), choices, config) for name in choices}
+        with torch.device("cpu"):  # Even beside a network on `meta`, a loss may compute tables or load a teacher.
+            model.objective = create(objective_of(config), config.components, config, shared=self.shared_settings)
+            losses = {name: create(find(AuxiliaryLoss, name, choices), choices, config) for name in choices}
         model.auxiliary_losses = nn.ModuleDict(losses)
         if weights:
             model.load_state_dict(weights)
@@ -54,6 +58,8 @@ def training_loss(model: Any, batch: Batch, routing: Routing | None = None) -> T
     terms = loss(model, batch)
     if not isinstance(terms, dict) or "loss" not in terms or any(getattr(x, "ndim", 1) for x in terms.values()):
         raise ComponentError('A loss must return a dict of scalar tensors, with "loss" among them.')
+    if taken := terms.keys() & _RESERVED:
+        raise ComponentError(f"The log has a `{min(taken)}` of its own. Give the loss's term another name.")
     return terms
 
 

@@ -31,4 +31,4 @@ class ConvBlock(AdaLNZeroBlock, name="conv"):
     def __init__(self, spec: BlockSpec, settings: Settings) -> None:
         super().__init__(spec, settings)
         if spec.index % settings.every == 0:
-            self.mlp = ConvMLP(spec.width, 2 * spec.width, settings.kernel_size)
+            self.mlp = ConvMLP(spec.width, 4 * spec.width, settings.kernel_size)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dit.components import Component, create, find
+from dit.errors import ComponentError
 from dit.execution import Execution, HasExecution
 from dit.models.blocks import Block, BlockSpec
 
@@ -48,6 +49,8 @@ class Transformer(Component, HasExecution, nn.Module):
     @contextmanager
     def outputs_of(self, block: int) -> Iterator[list[Tensor]]:
         """Collect what a block returns, (batch, token, width), in each call of the network that is made meanwhile."""
+        if block >= len(self.blocks):
+            raise ComponentError(f"There is no block {block}: this network's run from 0 to {len(self.blocks) - 1}.")
         outputs: list[Tensor] = []
         with self.blocks[block].register_forward_hook(lambda module, inputs, output: outputs.append(output)):
             yield outputs

@@ -68,8 +68,15 @@ class FlatBlock(nn.Module):
     def __init__(self, skeleton: nn.Module, layout: Layout, flat: Tensor, execution: Execution) -> None:
         super().__init__()
 
+        unwrapped = _OwnForward(skeleton)
+
         def run(flat: Tensor, *inputs: Tensor) -> Tensor:
-            return functional_call(skeleton, layout.split(flat), inputs, tie_weights=False)
+            weights = {f"block.{name}": weight for name, weight in layout.split(flat).items()}
+            return functional_call(unwrapped, weights, inputs, tie_weights=False)
+
+        # The block stays in its model, where a loss can see its layers and its mode. Only its calls come here.
+        skeleton.forward = self.__call__  # type: ignore[method-assign]
+        self.is_training = lambda: skeleton.training
 
         self.flat, self.layout = nn.Parameter(flat), layout
         self.run_without_graph = torch.compile(run, fullgraph=True, dynamic=False) if execution.compile else run
@@ -84,7 +91,7 @@ class FlatBlock(nn.Module):
             return checkpoint(lambda *x: self.run(self.flat.view(-1), *x), *inputs, use_reentrant=False)
         with self._save_weights_by_position() if self.gathered_per_pass else nullcontext():
             # As a view it looks to the compiler like the plain tensor that graph capture passes: one compilation.
-            return self.run(self.flat.view(-1), *inputs)
+            return (self.run if self.is_training() else self.run_without_graph)(self.flat.view(-1), *inputs)
 
     def _save_weights_by_position(self) -> AbstractContextManager:
         """Views that autograd saves would keep every gathered block alive, although ZeRO-3 has released it."""
@@ -121,11 +128,10 @@ class FlatModel(nn.Module):
         }
         """By name, the module and the attribute of each persistent buffer."""
         self.replicated = {x: weights.pop(x).detach().to(device, copy=True).requires_grad_() for x in replicated}
-        own_blocks = skeleton.blocks
         self.rest_layout = Layout({name: w for name, w in weights.items() if not name.startswith("blocks.")}, ranks)
         self.flat = nn.Parameter(self.rest_layout.join(weights))
         self.blocks: Any = nn.ModuleList()
-        for i, block in enumerate(own_blocks):
+        for i, block in enumerate(skeleton.blocks):
             layout = Layout(_trainable(block), ranks)
             self.blocks.append(FlatBlock(block, layout, layout.join(weights, f"blocks.{i}."), execution))
         for weight in map(skeleton.get_parameter, self.frozen):
@@ -133,9 +139,8 @@ class FlatModel(nn.Module):
         for module in skeleton.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        skeleton.blocks = self.blocks
-        # In a tuple these stay unregistered, so DeepSpeed neither counts their weights nor casts their buffers.
-        self.unregistered = (_Applier(skeleton), own_blocks)
+        # In a tuple it stays unregistered, so DeepSpeed neither counts its weights nor casts its buffers.
+        self.unregistered = (_Applier(skeleton),)
 
     def buffers_by_name(self) -> dict[str, Tensor]:
         return {name: getattr(*place) for name, place in self.saved_buffers.items()}
@@ -149,8 +154,7 @@ class FlatModel(nn.Module):
         )
 
     def train(self, mode: bool = True) -> Self:
-        for module in self.unregistered:
-            module.train(mode)
+        self.unregistered[0].train(mode)
         return super().train(mode)
 
     def flats(self) -> Iterator[tuple[nn.Parameter, Layout, str]]:
@@ -158,6 +162,15 @@ class FlatModel(nn.Module):
         yield self.flat, self.rest_layout, ""
         for i, block in enumerate(self.blocks):
             yield block.flat, block.layout, f"blocks.{i}."
+
+
+class _OwnForward(nn.Module):
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return type(self.block).forward(self.block, *inputs)
 
 
 class _Applier(nn.Module):

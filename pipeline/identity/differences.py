@@ -49,5 +49,6 @@ def inputs(**identities: str | None) -> dict[str, Any]:
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in settings.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+        is_section = isinstance(value, dict) and not prefix.endswith(".settings.")  # A component's value counts whole.
+        flat |= flatten(value, f"{prefix}{name}.") if is_section else {prefix + name: value}
     return flat

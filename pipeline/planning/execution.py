@@ -87,12 +87,12 @@ def _fitting_micro_batch(spec: TrainSpec, settings: TrainSettings, execution: Ex
     def count() -> tuple[int, int, int]:
         """Running the loss on `meta` also shows most mistakes in an extension, before any job is queued."""
         model = counting.on_meta(spec.build)
-        parameter_groups(model)
+        model.cast_weights(execution.dtype, parameter_groups(model))
         loss = partial(training_loss, model, blank_batch(model, 1, settings.global_batch).to("meta"))
         values = counting.activations(model, loss, checkpointing=execution.activation_checkpointing)
         return values, sum(weight.numel() for weight in model.parameters()), model.workspace_bytes()
 
-    values, parameters, workspace = counted_once(count, spec)
+    values, parameters, workspace = counted_once(count, spec, execution.precision)
     state = memory.state_bytes(parameters, machines.ranks, execution.zero, execution.dtype) + workspace
     budget = memory.activation_budget(machines.hardware, state)
     return memory.fitting_micro_batch(

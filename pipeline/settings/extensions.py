@@ -44,9 +44,10 @@ class Extensible(Settings):
         if unknown := self.components.keys() - added.keys():
             known = f"They add {', '.join(added)}." if added else "Name its file in `extensions`."
             raise UserError(f"`components.{min(unknown)}` is no component of the extensions. {known}")
-        return {name: self._choice(name, *added[name]) for name in names if name and name in added}
+        return {name: self.choice(*added[name]) for name in names if name and name in added}
 
-    def _choice(self, name: str, component: type[Component], file: Extension) -> Choice:
+    def choice(self, component: type[Component], file: Extension) -> Choice:
+        name = component.name
         given, ours = self.components.get(name, {}), inherited_settings(component)
         if misplaced := given.keys() & ours:
             raise UserError(f"`{min(misplaced)}` keeps its usual section, and is not set in `components.{name}`.")

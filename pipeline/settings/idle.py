@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from dit.components import built_in, find
+from dit.components import built_in, find, inherited_settings
 from dit.models.langdit_config import switches_of
 
 if TYPE_CHECKING:
@@ -34,22 +34,25 @@ def idle_by_kind(recipe: Recipe) -> list[Idle]:
 
 def idle_by_components(recipe: Recipe) -> list[Idle]:
     """Each of our objectives owns some keys of a shared section, and each extension's component a whole section."""
-    from dit.objectives.base import Objective, Sampler
+    from dit.objectives.base import Objective
 
     choices = recipe.model_components()
     name = {"images": recipe.model.objective, "text": recipe.langdit.formulation}[recipe.task]
-    own = find(Objective, name, choices).Settings.model_fields
+    own = inherited_settings(find(Objective, name, choices))
     switches: tuple[str, ...] = ("model.objective", "langdit.formulation")
     rules = [
         Idle((f"train.{key}", f"langdit.{key}"), f"is for the objective `{other.name}`", switches)
         for other in built_in(Objective)
-        for key in other.Settings.model_fields.keys() - own.keys()
+        for key in other.Settings.model_fields.keys() - own
     ]
+    ours = [objective.name for objective in built_in(Objective)]
     used = {*choices, *recipe.train.auxiliary_losses, recipe.sample.sampler}
     switches += ("train.auxiliary_losses", "sample.sampler", "encode.vae")
     switches += tuple(f"{section}.{key}" for section in ("model", "langdit") for key in ("network", "block"))
     for name, (component, _) in recipe.added().items():
-        if name not in used and not (issubclass(component, Sampler) and recipe.sample.sampler is None):
+        # Only the sampler of an extension's objective can be the default.
+        may_be_default = component.kind == "sampler" and getattr(component, "for_objective", None) not in ours
+        if name not in used and not (may_be_default and recipe.sample.sampler is None):
             rules.append(Idle((f"components.{name}",), f"is for a {component.kind} that is not chosen", switches))
     return rules
 

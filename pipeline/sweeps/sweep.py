@@ -73,8 +73,13 @@ class Sweep:
         ways = changes(file.evaluations, "evaluations", _EVALUATION_SECTIONS, path, flags)
         longest = max((combine(site, [*base, change.layer, flags]).train.steps for change in to_run), default=0)
 
-        def variants(*layers: dict[str, Any]) -> list[Variant]:
-            return [Variant(folder_name(way.name), combine(site, [*base, *layers, way.layer, flags])) for way in ways]
+        def variants(layer: dict[str, Any], trusted: tuple = ()) -> list[Variant]:
+            """A run's own extensions come first, so that the files that the sweep names win."""
+            found = [combine(site, [{"extensions": trusted}, *base, layer, way.layer, flags]) for way in ways]
+            for name in (name for way in ways for name in way.layer.get("components", ())):
+                if found[0].added()[name][0].kind != "sampler":
+                    raise UserError(f"{path}: `components.{name}` is no sampler, so it can vary only in `trials`.")
+            return [Variant(folder_name(way.name), own) for way, own in zip(ways, found, strict=True)]
 
         def trained(change: Change) -> Member:
             name, own = change.name or path.stem, combine(site, [*base, change.layer, flags])
@@ -134,8 +139,7 @@ def _existing(run: Run, name: str, folder: Location, variants: Callable[..., lis
     if run.settings is None:
         raise UserError(f"{run.folder} has not started training, so there is nothing to evaluate yet.")
     model, newest = run.model, _lasting_step(run.folder) or run.settings["train"]["steps"]
-    files = {"extensions": with_trusted(model, ())}
-    ways = variants(task_of(model).layer_of(model) | files)
+    ways = variants(task_of(model).layer_of(model), with_trusted(model, ()))
     data, wanted = locate(run.settings["data"]["location"]), evaluations(ways, [newest], folder / SAMPLES)
     return Member(Trial(name, ways[0].recipe, data, run.folder, wanted, trains=False), folder, model, run.cost)
 

@@ -134,8 +134,8 @@ class Generator(ABC):
         return {"sampler": sampler.name, "calls_per_step": sampler.calls_per_step, "components": own}
 
     def _choices(self, settings: SampleSettings) -> dict:
-        sampler, added = self.sampler(settings), self.extensions.added()
-        return self.extensions.choices(sampler.name if sampler in (each for each, _ in added.values()) else None)
+        sampler, given = self.sampler(settings), self.extensions
+        return {sampler.name: given.choice(sampler, file) for file in given.extensions if sampler in file.components()}
 
     def decoding_gflops(self) -> float:
         return 0

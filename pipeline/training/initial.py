@@ -7,6 +7,7 @@ from typing import Any, Self
 from dit.components import Extension
 from dit.errors import WeightsError
 from dit.models.config import SIZES
+from dit.objectives.base import objective_of
 from dit.weights.native import Description, checkpoints, weights_file
 from infra.errors import UserError
 from infra.storage.files import Location
@@ -49,7 +50,9 @@ class Initial:
         if found.model.task != wanted.model.task:
             raise UserError(f"{location} and the recipe are not both for images, or both for text.")
         theirs, ours = (flatten(each.model.model_dump(mode="json")) for each in (found, wanted))
-        if listed := "; ".join(differences(theirs, ours, _MAY_DIFFER)):
+        # An objective that derives from the one of the weights predicts the same thing.
+        is_derived = issubclass(objective_of(wanted.model), objective_of(found.model))
+        if listed := "; ".join(differences(theirs, ours, [*_MAY_DIFFER, *["objective", "formulation"] * is_derived])):
             raise UserError(f"{location} does not fit the recipe's model: {listed}. Change the recipe to match.")
         if (
             found.tokens

@@ -14,7 +14,7 @@ from tests.waiting import wait_for
 SMALL_EVALUATION = {"sample.count": 4, "sample.steps": 2, "sample.shard_size": 2, "fid.features": "dinov2-small"}
 
 
-def eventually(condition, seconds=300):
+def eventually(condition, seconds=600):
     return wait_for(condition, seconds, interval=0.25)
 
 

@@ -410,18 +410,35 @@ def test_each_block_trains_as_itself(monkeypatch, zero):
     on_ranks(1, check)
 
 
+class Gated(torch.nn.Module):
+    def __init__(self, mlp):
+        super().__init__()
+        self.mlp, self.gate = mlp, torch.nn.Linear(36, 1)
+
+    def forward(self, x):
+        gate = self.gate(x).sigmoid()
+        self.penalty = gate.square().mean()
+        return (gate if self.training else 0.5) * self.mlp(x)
+
+
 def check_unusual_models(rank):
-    """Blocks that differ, a frozen layer, and a loss that calls the model twice and reads a block's output."""
+    """Blocks that differ, a frozen layer, and a loss that calls the model twice and looks into blocks."""
     model = random_model()
     model.blocks[2] = random_model(swiglu=True, qk_norm=True).blocks[0]
     model.blocks[0].mlp.up.requires_grad_(False)
     model.head.out.bias.requires_grad_(False)
+    model.blocks[1].mlp = Gated(model.blocks[1].mlp)
     problem = Problem(model, global_batch=8)
     once = problem.loss
 
     def twice(network, batch):
         with network.outputs_of(1) as outputs:
             total = once(network, batch)["loss"] + once(network, (batch[0] + 7, 1.0))["loss"]
+        total = total + sum(module.penalty for module in network.modules() if isinstance(module, Gated))
+        with torch.no_grad(), network.outputs_of(1) as teacher:
+            once(network.eval(), batch)
+        network.train()
+        total = total + (outputs[0] - teacher[0]).square().mean()
         return {"loss": total + (outputs[0] - outputs[1]).square().mean()}
 
     problem.loss = twice

@@ -85,6 +85,16 @@ class Doubled(Plaid, name="doubled"):
         return terms | {"loss": 2 * terms["loss"]}
 
 
+class Weighted(Flow, name="weighted"):
+    class Settings(Flow.Settings):
+        direction_loss: bool = True
+        weights: dict[str, float] = {}
+
+    def __init__(self, config, settings):
+        super().__init__(config, settings)
+        self.factor = torch.ones(2).sum().item()
+
+
 class Same(AdaLNZeroBlock, name="same"):
     pass
 """
@@ -212,6 +222,23 @@ def test_their_settings_are_sweep_axes(dit, write, latents, tiny_dinov2):
     assert len(set(scores)) == 4
     assert "components.edm.sigma_data" in Path("out/report.csv").read_text()
 
+    existing = {"runs": [str(Path("out/sigma_data=2").absolute())], "extensions": ["edm.py"], "sample": {"steps": 2}}
+    assert "is no sampler" in dit.refuses("sweep", write(existing, evaluations={"components.edm.sigma_data": [1]}))
+    file = Path("idea/edm.py")
+    file.write_text(file.read_text().replace("x = sigmas[0] * noise", "raise PermissionError(13, 'the edit ran')"))
+    fid = {"features": "dinov2-small", "weights": str(tiny_dinov2)}
+    assert "the edit ran" in dit.refuses("sweep", write(existing, fid=fid), out="again")
+
+
+def test_a_derived_objective_has_its_own_defaults_and_fine_tunes_its_bases_weights(dit, write, recipe, latents):
+    dit.ok("train", recipe, "--model.objective=flow", data=latents, out="flow", steps=1)
+    own = {"extensions": ["others.py"], "model": TINY_RECIPE["model"] | {"objective": "weighted"}}
+    flags = {"data": latents, "out": "run", "init_from": "flow"}
+    dit.ok("train", write(**own), steps=1, **flags)
+    assert metrics("run")[0]["direction"] > 0
+    changed = write(**own, components={"weighted": {"weights": {"mse": 2}}})
+    assert "weights is {} there" in dit.refuses("train", changed, steps=2, **flags)
+
 
 def test_an_autoencoder_a_network_and_an_objective_with_state(dit, write, source):
     model = TINY_RECIPE["model"] | {"objective": "counting", "network": "shifted"}
@@ -257,6 +284,7 @@ def test_text_takes_a_block_and_an_objective(dit, write, text_recipe, prose, tra
         ({"components": {"emd": {"sigma_data": 1}}}, "", "They add edm, karras"),
         ({"components": {"edm": {"sigma_data": 2}}}, "", "not chosen, so it would do nothing"),
         ({"extensions": ["missing.py"]}, "", "missing.py: No such file"),
+        ({"components": {"b": {"rho": 2}}}, "class B(Karras, name='b'): for_objective = 'ddpm'", "not chosen"),
         ({}, "def (", "edm.py, line 54: SyntaxError"),
         ({}, "import nothing_like_it", "edm.py, line 54: ModuleNotFoundError"),
         ({}, "class Mine(EDM, name='flow'): pass", "the name `flow` is taken"),
