@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from dit.errors import ComponentError
 from dit.models.building import build
 from dit.models.config import ModelConfig, Routing
 
@@ -57,16 +58,21 @@ def activations(model: Any, loss: Callable[[], object], *, checkpointing: bool =
     for block in model.blocks:
         block.register_forward_pre_hook(enter)
         block.register_forward_hook(lambda *_: saving.__exit__(), always_call=True)
-    with _counting, torch.enable_grad(), _FusedAttention():
+    with _counting, torch.enable_grad(), _AsOnADevice():
         loss()
     saved = [sum(call.values()) for call in calls]
     return (sum(inputs) + max(saved) if checkpointing else sum(saved)) + 2 * max(saved)
 
 
-class _FusedAttention(TorchFunctionMode):
-    """On `meta`, PyTorch would keep the attention scores, which a GPU's fused kernels never hold."""
+class _AsOnADevice(TorchFunctionMode):
+    """On `meta`, PyTorch keeps the attention scores, which fused kernels never hold, and lets layers mix types."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.scaled_dot_product_attention and len(args) >= 3:
             return torch.ops.aten._scaled_dot_product_flash_attention(*args[:3])[0]
+        if function in (F.linear, F.conv2d) and len(args) >= 2 and args[0].dtype != args[1].dtype:
+            raise ComponentError(
+                f"A layer with weights of {tuple(args[1].shape)} in {args[1].dtype} is given {args[0].dtype}. "
+                "There is no autocast, so convert its input with `.to(layer.weight.dtype)`."
+            )
         return function(*args, **kwargs or {})

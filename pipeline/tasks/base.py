@@ -135,7 +135,8 @@ class Generator(ABC):
 
     def _choices(self, settings: SampleSettings) -> dict:
         sampler, given = self.sampler(settings), self.extensions
-        return {sampler.name: given.choice(sampler, file) for file in given.extensions if sampler in file.components()}
+        file = next((file for file in given.extensions if sampler in file.components()), None)
+        return {sampler.name: given.choice(sampler, file)} if file else {}
 
     def decoding_gflops(self) -> float:
         return 0

@@ -26,6 +26,11 @@ ALL_THREE = {
     "model": TINY_RECIPE["model"] | {"block": "conv", "objective": "edm"},
     "train": TINY_RECIPE["train"] | {"auxiliary_losses": ["probe"], "steps": 6, "label_dropout": 0.5},
 }
+LINEAR_ON_LATENTS = """
+class C(EDM, name="c"):
+    def forward(self, model, batch):
+        return {"loss": F.linear(batch["latents"], model.head.out.weight[:, :4]).mean()}
+"""
 OTHERS = """
 import torch
 from torch import nn
@@ -137,7 +142,7 @@ def test_a_block_an_objective_and_an_auxiliary_loss_train_resume_and_sample(dit,
         dit.ok(*train, data=latents, out="run", steps=steps)
     assert_same_state("run", "whole", 6)
     raw, recorded = weights("run", 6), read_json("run/settings.json")["settings"]
-    assert (raw["blocks.0.mlp.conv.weight"].shape, "blocks.1.mlp.conv.weight" in raw) == ((72, 1, 1, 1), False)
+    assert (raw["blocks.0.mlp.conv.weight"].shape, "blocks.1.mlp.conv.weight" in raw) == ((144, 1, 1, 1), False)
     assert weights("run", 6, "exp_avg")["auxiliary_losses.probe.linear.weight"].any()
     assert recorded["model"]["components"]["edm"]["settings"] == {"sigma_data": 1, "log_sigma": [-1, 2]}
     assert recorded["cost"]["parameters"] == sum(x.numel() for name, x in raw.items() if "probe" not in name)
@@ -285,6 +290,7 @@ def test_text_takes_a_block_and_an_objective(dit, write, text_recipe, prose, tra
         ({"components": {"edm": {"sigma_data": 2}}}, "", "not chosen, so it would do nothing"),
         ({"extensions": ["missing.py"]}, "", "missing.py: No such file"),
         ({"components": {"b": {"rho": 2}}}, "class B(Karras, name='b'): for_objective = 'ddpm'", "not chosen"),
+        ({"model": {"objective": "c"}, "train": {"precision": "bf16"}}, LINEAR_ON_LATENTS, "is given torch.float32"),
         ({}, "def (", "edm.py, line 54: SyntaxError"),
         ({}, "import nothing_like_it", "edm.py, line 54: ModuleNotFoundError"),
         ({}, "class Mine(EDM, name='flow'): pass", "the name `flow` is taken"),
