@@ -46,7 +46,7 @@ ray-down: $(INSTALLED) ## Let its jobs save, and stop it
 test: $(INSTALLED) ## Run the quick tests on the CPU
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal -m 'not gpu and not slow' $(ARGS)
 
-test-slow: $(INSTALLED) ## Run those with real weights, compiling or kill loops
+test-slow: $(INSTALLED) ## Run those with real weights, compiling or many processes
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal -m 'slow and not gpu' $(ARGS)
 
 test-cluster: $(INSTALLED) ## As root, test against Slurm, Ray, SeaweedFS and Prometheus, started on loopback

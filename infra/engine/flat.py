@@ -75,7 +75,7 @@ class FlatBlock(nn.Module):
             return functional_call(unwrapped, weights, inputs, tie_weights=False)
 
         # The block stays in its model, where a loss can see its layers and its mode. Only its calls come here.
-        skeleton.forward = self.__call__  # type: ignore[method-assign]
+        skeleton.forward = self.__call__
         self.is_training = lambda: skeleton.training
 
         self.flat, self.layout = nn.Parameter(flat), layout

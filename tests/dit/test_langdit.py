@@ -156,7 +156,9 @@ def test_query_key_norm_undoes_a_scaling_of_the_queries():
         assert (relative_error(model(z, GAMMA + 5), before) < 1e-5) == unchanged
 
 
-@pytest.mark.parametrize(("preset", "compile"), [("R1", False), ("R7", False), ("R7", True)])
+@pytest.mark.parametrize(
+    ("preset", "compile"), [("R1", False), ("R7", False), pytest.param("R7", True, marks=pytest.mark.slow)]
+)
 def test_the_chunked_loss_equals_plain_cross_entropy(preset, compile, monkeypatch):
     monkeypatch.setitem(head.LOGITS_AT_ONCE, "cpu", 1)
     model, tokens = text_model(preset, vocabulary=70), torch.randint(70, (11, 16))

@@ -76,6 +76,7 @@ def check_gradients(rank):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_gradients_equal_the_plain_models_with_and_without_16_way_accumulation(ranks):
     on_ranks(ranks, check_gradients)
 
@@ -229,6 +230,7 @@ def check_non_finite(rank):
             assert torch.equal(joined(state.parts[part]), joined(expected.parts[part])), (zero, dtype, part)
 
 
+@pytest.mark.slow
 def test_a_non_finite_step_on_one_rank_leaves_no_trace_on_any():
     on_ranks(2, check_non_finite)
 
@@ -473,6 +475,7 @@ def check_deepspeeds_timeout(rank):
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_deepspeeds_collectives_wait_as_long_as_ours():
     on_ranks(2, check_deepspeeds_timeout)
 

@@ -51,6 +51,7 @@ def test_stock_webdataset_reads_the_shards_and_the_manifest_describes_them(laten
         assert (len(content), hashlib.sha256(content).hexdigest()) == (file["size"], file["sha256"])
 
 
+@pytest.mark.slow
 def test_real_latents_equal_diffusers_in_both_views_and_decode_to_their_image(dit, tmp_path):
     from diffusers import AutoencoderKL
 
@@ -83,6 +84,7 @@ def test_three_workers_write_the_same_bytes_as_one(dit, source, latents, tiny):
     assert contents("out") == contents(latents)
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_incomplete_until_it_is_finished(dit, recipe, tiny, tmp_path):
     source = write_class_folders(tmp_path / "source", classes=3, per_class=100)
     tiny["shard_size"] = 7
@@ -136,6 +138,7 @@ def test_repairing_a_truncated_image_keeps_the_finished_shards(dit, source, late
     assert read_json("out/manifest.json")["files"] == read_json(latents / "manifest.json")["files"]
 
 
+@pytest.mark.slow
 def test_with_no_source_the_embedded_sample_is_encoded_where_quickstart_finds_it(dit, tiny_vae):
     assert "SOURCE=/path/to/imagenet" in dit.ok("encode", "", "", vae=tiny_vae).err
     assert read_json("data/fashion-mnist-32/manifest.json")["count"] == 2000

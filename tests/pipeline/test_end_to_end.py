@@ -78,6 +78,7 @@ def test_images_left_out_of_training_are_left_out_of_the_reference(dit, recipe, 
     assert dit.json("run", recipe, **flags)["reference"]["count"] == 6
 
 
+@pytest.mark.slow
 def test_make_passes_paths_as_they_are_and_the_command_ends_quietly(source, tiny_vae, tmp_path):
     out = tmp_path / 'it\'s a "folder"; `false` $HOME'
     root = Path(__file__).parents[2]

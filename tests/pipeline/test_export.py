@@ -36,6 +36,7 @@ def exported(dit, trained):
     return Path("ours")
 
 
+@pytest.mark.slow
 def test_diffusers_alone_loads_an_export_and_gives_the_authors_outputs_and_ours(
     dit, exported, trained, golden, golden_model, monkeypatch
 ):

@@ -192,6 +192,7 @@ def test_a_vae_is_scaled_by_its_own_factor_there_and_back(dit, project):
     assert read_json("exported/vae/config.json")["scaling_factor"] == 0.13025
 
 
+@pytest.mark.slow
 def test_a_change_of_the_code_is_recorded_and_mentioned(dit, project):
     encode(dit)
     dit.ok("train", "recipe.yaml", data="latents", out="run")
@@ -327,6 +328,7 @@ class Walk:
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
+@pytest.mark.slow
 def test_no_edit_move_or_deletion_ends_in_another_result_than_a_fresh_folders(project, capfd, monkeypatch, seed):
     walk, outcomes = Walk(seed, capfd, monkeypatch), []
     changes = [

@@ -80,6 +80,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_falls_back_to_the_checkpoint_before(dit, recipe, latents, trained):
     command = command_line(sys.executable, "-c", DIES_WHILE_SAVING_STEP_10, "train", recipe, data=latents, out="run")
     assert subprocess.run(command).returncode == -signal.SIGKILL
@@ -90,6 +91,7 @@ def test_a_kill_during_a_save_falls_back_to_the_checkpoint_before(dit, recipe, l
     assert [event.step for event in EventAccumulator("run/tensorboard").Reload().Scalars("loss")] == list(range(1, 21))
 
 
+@pytest.mark.slow
 def test_a_run_saved_on_2_ranks_continues_on_1_and_4_and_under_other_stages(dit, recipe, latents):
     flags = {"data": latents, "precision": "fp32", "model.dropout": 0}
     dit.ok("train", recipe, out="undisturbed", steps=12, **flags)
@@ -122,6 +124,7 @@ def test_a_damaged_checkpoint_is_named_and_its_remedy_works(dit, recipe, latents
     assert_same_state("run", trained, 20)
 
 
+@pytest.mark.slow
 def test_a_live_run_refuses_a_second_trainer_and_a_dead_one_leaves_no_rank_or_lock(dit, recipe, latents):
     flags = {"data": latents, "out": "run", "checkpoint_every": 20}
     with started("train", recipe, steps=10**6, ranks_per_node=2, **flags) as first:

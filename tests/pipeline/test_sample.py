@@ -102,6 +102,7 @@ def test_labels_come_evenly_from_the_classes_that_were_trained_or_asked_for(dit,
     assert "from 0 to 2" in dit.refuses("sample", trained, "out", classes=3)
 
 
+@pytest.mark.slow
 def test_the_authors_file_samples_with_the_mse_decoder(dit, authors_weights):
     torch.save(authors_weights, "authors.pt")
     assert "--heads" in dit.refuses("sample", "authors.pt", "out")

@@ -64,6 +64,7 @@ def kernels_take_twice_the_time(patch):
     patch.setattr(training, "fastest", lambda *_: next(seconds))
 
 
+@pytest.mark.slow
 def test_kernels_are_used_if_faster_and_a_requeue_computes_as_the_first_start_did(train, plant):
     plant(kernels_take_half_the_time)
     assert "runs at 2.00 times" in train("run", steps=1)
@@ -267,6 +268,7 @@ def decoder_reuses_its_output(patch):
     patch.setattr(vae.VAE, "decode", reusing)
 
 
+@pytest.mark.slow
 def test_sampling_does_without_a_reused_buffer_and_the_folder_goes_on_saying_so(dit, plant, trained):
     flags = {"count": 1, "steps": 2, "guidance": 2, "precision": "fp32"}
     plant(idle_compiler)

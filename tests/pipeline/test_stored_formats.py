@@ -46,6 +46,7 @@ def test_format_1_text_continues_samples_and_scores_as_it_did_then(dit):
     assert losses("sweep/plaid/run") == pytest.approx(read_json("continued.json"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_whole_project_of_format_1_is_done_and_its_run_goes_on_with_its_shards_remade(dit):
     shutil.copytree(FIXTURES / "format-1-project/image-run", "out")
     shutil.copytree(FIXTURES / "format-2/images", "images")

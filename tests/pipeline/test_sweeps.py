@@ -19,6 +19,7 @@ def read(file):
     return Sweep.read(Path(file), Site(), {}, None, None)
 
 
+@pytest.mark.slow
 def test_trials_equal_single_runs_a_failure_stops_no_other_and_a_repeat_does_only_what_is_missing(
     dit, recipe, latents, trained
 ):

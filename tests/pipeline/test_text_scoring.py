@@ -159,6 +159,7 @@ def test_langflows_file_samples_and_is_scored_on_wrapped_blocks(dit):
     assert again["nll"] == pytest.approx(score["nll"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_text_sweep_plots_genppl_and_entropy_and_shows_samples_as_text(dit, text_recipe):
     trials = [{"name": "long", "langdit.formulation": "plaid"}, {"name": "short", "train.steps": 5}]
     evaluations = [{"sample.steps": 2}, {"sample.steps": 3, "sample.step": 15}]

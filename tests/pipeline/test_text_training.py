@@ -40,6 +40,7 @@ def test_20_steps_equal_7_and_13_more_bit_for_bit(dit, text_recipe, prose, train
 
 
 @pytest.mark.parametrize(("formulation", "packing"), [("langflow", "wrapped"), ("plaid", "crops")])
+@pytest.mark.slow
 def test_a_run_survives_a_change_of_ranks_stage_and_micro_batch(dit, text_recipe, prose, formulation, packing):
     flags = {"data": prose, "precision": "fp32", "validate_every": 3}
     flags |= {"langdit.formulation": formulation, "langdit.packing": packing, "langdit.dropout": 0}

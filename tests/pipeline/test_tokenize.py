@@ -188,6 +188,7 @@ def test_bad_input_is_named(dit, files, message, monkeypatch):
 
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.integers(1, 12), min_size=3, max_size=20), st.integers(3, 9), st.integers(1, 7))
+@pytest.mark.slow
 def test_crops_and_wrapped_blocks_equal_their_definitions_across_blocks_and_shards(
     dit, monkeypatch, sizes, length, block
 ):

@@ -92,6 +92,7 @@ def test_lasting_non_finite_steps_end_in_an_error_and_reach_no_checkpoint(dit, r
         assert checkpoint("run", 25)[part].equal(before)
 
 
+@pytest.mark.slow
 def test_a_full_disk_during_a_save_is_explained_and_loses_nothing(dit, recipe, latents, trained):
     """On a real file system, which passes the check at the start and then fills with EMA snapshots."""
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
