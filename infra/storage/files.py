@@ -130,7 +130,10 @@ def remove_partials(folder: Location, spare: Callable[[str], bool]) -> None:
         return
     for partial in folder.rglob(f"{PARTIAL}*"):
         if not spare(str(partial.relative_to(folder))):
-            partial.unlink(missing_ok=True)
+            # safetensors fills a temporary file of its own beside ours, which may hold gigabytes.
+            others = partial.parent.glob(".tmp??????") if partial.suffix == ".safetensors" else ()
+            for file in (*others, partial):
+                file.unlink(missing_ok=True)
 
 
 def free_bytes(path: Location) -> float:

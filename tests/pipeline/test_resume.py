@@ -10,6 +10,7 @@ import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from infra.storage.files import remove_partials
 from tests.support import (
     assert_same_state,
     checkpoint,
@@ -61,6 +62,14 @@ def test_a_run_killed_at_any_moment_resumes_bit_for_bit(dit, recipe, latents):
         return sorted(file.relative_to(run) for file in Path(run).rglob("*") if "tfevents" not in file.name)
 
     assert files("run") == files("undisturbed")
+
+
+def test_the_temporary_file_of_a_killed_safetensors_goes_and_a_users_stays():
+    for name in ("run/a/.partial-1.safetensors", "run/a/.tmpyndhKs", "run/b/.tmpyndhKs"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+    remove_partials(Path("run"), spare=lambda name: False)
+    assert list(Path("run").glob("*/*")) == [Path("run/b/.tmpyndhKs")]
 
 
 DIES_WHILE_SAVING_STEP_10 = """
