@@ -67,7 +67,6 @@ class FlatBlock(nn.Module):
 
     def __init__(self, skeleton: nn.Module, layout: Layout, flat: Tensor, execution: Execution) -> None:
         super().__init__()
-
         unwrapped = _OwnForward(skeleton)
 
         def run(flat: Tensor, *inputs: Tensor) -> Tensor:
@@ -165,6 +164,8 @@ class FlatModel(nn.Module):
 
 
 class _OwnForward(nn.Module):
+    """Runs the forward pass of a block's class, as the instance's `forward` leads back to its FlatBlock."""
+
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self.block = block
