@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 import tyro
 
-from benchmarks import images, listing, overheads, restarts, scores, text, traffic
+from benchmarks import images, listing, overheads, restarts, scores, speedrun, text, traffic
 from benchmarks.accuracy import latent_accuracy
 from benchmarks.case import ON_GPU, SHAPES, Case
 from benchmarks.measure import HEADING, cells
@@ -21,7 +21,7 @@ def _by_name(*functions: Callable) -> dict[str, Callable]:
 
 COMPARED = _by_name(images.train, images.sample, images.encode, images.decode, images.read)
 COMPARED |= _by_name(text.train_text, text.sample_text, text.tokenize, scores.fid, scores.genppl, scores.nll)
-COMPARED |= _by_name(restarts.save_and_load, restarts.start_up)
+COMPARED |= _by_name(restarts.save_and_load, restarts.start_up, speedrun.speedrun)
 COSTS = _by_name(overheads.telemetry, overheads.checkpoint, overheads.s3, overheads.answers)
 COSTS |= _by_name(scores.precision_recall, traffic.collectives, listing.listing)
 NOTES = {"accuracy": latent_accuracy, "text-quality": text_quality}

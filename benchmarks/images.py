@@ -38,7 +38,7 @@ def logged_rate(case: Case, command: tuple, run: Path, key: str) -> Side:
 
 def train(case: Case, scratch: Path) -> Iterator[Row]:
     """Time whole steps, with DeepSpeed, the full loss, the EMA and data loading."""
-    data, run = inputs.latent_shards(scratch / "latents", case, count=1024), scratch / "run"
+    data, run = inputs.latent_shards(scratch / "latents", case.config, count=1024), scratch / "run"
     ours = partial(logged_rate, case, train_command(case, data, run), run, "images_per_second")
     sides = both(ours, partial(steady, baselines.training, case))
     yield Row(f"Training {case.title}{', routed' * case.routed}: images", *sides, ceiling(3 * gflops(case.config)))
@@ -87,7 +87,7 @@ def encode(case: Case, scratch: Path) -> Iterator[Row]:
 def read(case: Case, scratch: Path) -> Iterator[Row]:
     """The trainer's loader, shuffled and checksummed, with all its threads held to one core."""
     for count in (4_096, 40_960):
-        data = inputs.latent_shards(scratch / str(count), case, count)
+        data = inputs.latent_shards(scratch / str(count), case.config, count)
         ours = steady(_read_shuffled, case, data, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
         baseline = steady(baselines.reading, data, count, CUDA_VISIBLE_DEVICES="")
         yield Row(f"Reading {count:,} latents on one core: examples", ours, baseline)

@@ -18,21 +18,29 @@ from dit.models.langdit_config import LangDiTConfig
 from dit.weights.native import DEFAULT_TOKENIZER, DEFAULT_VAE, LATENT_SCALE, METADATA_KEY, Description
 from pipeline.folders.output import Output
 from pipeline.shards import latents
-from pipeline.shards.format import Example
+from pipeline.shards.format import Example, to_npy
 from pipeline.shards.pieces import Pieces
 from pipeline.shards.tokens import to_example
 from pipeline.sources.opening import open_source
 
 
-def latent_shards(folder: Path, case: Case, count: int) -> Path:
-    settings = {"size": case.size, "vae": DEFAULT_VAE, "scale": LATENT_SCALE, "source": {"file_names": "random"}}
-    pieces = Pieces(Output(folder, "latents", settings), count, shard_size=2048)
-    moments = np.random.default_rng(0).normal(size=(64, latents.VIEWS, latents.MOMENTS, *case.config.latent_shape))
+def latent_shards(folder: Path, config: DiTConfig, count: int) -> Path:
+    settings = {
+        "size": config.image_size,
+        "vae": DEFAULT_VAE,
+        "scale": LATENT_SCALE,
+        "source": {"file_names": "random"},
+    }
+    settings |= {"channels": config.channels, "stride": config.stride, "crops": bool(config.teacher_width)}
+    pieces, random = Pieces(Output(folder, "latents", settings), count, shard_size=2048), np.random.default_rng(0)
+    moments = random.normal(size=(64, latents.VIEWS, latents.MOMENTS, *config.latent_shape))
     moments[:, :, 1] = 1e-4
-    payloads = [latents.to_payload(example) for example in moments]
+    payloads, pixels = list(map(latents.to_payload, moments)), (config.image_size, config.image_size, 3)
+    crop = to_npy(random.integers(0, 256, pixels, np.uint8)) if config.teacher_width else None
     with pieces.output.claim() as lease:
         for piece in range(len(pieces)):
-            pieces.write(piece, [Example(str(i), i % 1000, payloads[i % 64]) for i in pieces.indices(piece)], lease)
+            examples = [Example(str(i), i % 1000, payloads[i % 64], crop=crop) for i in pieces.indices(piece)]
+            pieces.write(piece, examples, lease)
         pieces.commit(pieces.assemble([str(label) for label in range(1000)]), lease)
     return folder
 
@@ -98,6 +106,14 @@ def random_vae(folder: Path, channels: list[int]) -> str:
         "norm_num_groups": channels[0] // 4,
     }
     AutoencoderKL(**blocks, **sizes).save_pretrained(folder)
+    return str(folder)
+
+
+def random_dinov2(folder: Path, width: int, depth: int) -> str:
+    from transformers import Dinov2Config, Dinov2Model
+
+    config = Dinov2Config(hidden_size=width, num_hidden_layers=depth, num_attention_heads=max(2, width // 64))
+    Dinov2Model(config).save_pretrained(folder)
     return str(folder)
 
 

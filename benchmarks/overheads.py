@@ -42,7 +42,7 @@ def _step_seconds(case: Case, data: Location, out: Location, *flags: object) -> 
 
 
 def checkpoint(case: Case, scratch: Path) -> Iterator[Line]:
-    data, every = inputs.latent_shards(scratch / "latents", case, count=4096), 3 * case.steps
+    data, every = inputs.latent_shards(scratch / "latents", case.config, count=4096), 3 * case.steps
     flags = ("--model.name", case.model, "--global-batch", case.batch, "--log-every", 1, "--checkpoint-every", every)
     with patch.dict(os.environ, OMP_NUM_THREADS="1"):  # the writer needs a core, as it has beside a GPU
         seconds = _step_seconds(case, data, scratch / "run", *flags, "--steps", 4 * every)
@@ -78,7 +78,10 @@ def telemetry(case: Case, scratch: Path) -> Iterator[Line]:
 
 def s3(case: Case, scratch: Path) -> Iterator[Line]:
     """A model so small that reading is much of its step."""
-    local, remote = inputs.latent_shards(scratch / "latents", case, count=8192), locate(f"{case.s3}/{uuid.uuid4().hex}")
+    local, remote = (
+        inputs.latent_shards(scratch / "latents", case.config, count=8192),
+        locate(f"{case.s3}/{uuid.uuid4().hex}"),
+    )
     try:
         for file in local.iterdir():
             write_bytes(remote / "latents" / file.name, file.read_bytes())
@@ -98,7 +101,7 @@ def s3(case: Case, scratch: Path) -> Iterator[Line]:
 
 
 def answers(case: Case, scratch: Path) -> Iterator[Line]:
-    data, first = inputs.latent_shards(scratch / "latents", case, count=64), scratch / "runs/0"
+    data, first = inputs.latent_shards(scratch / "latents", case.config, count=64), scratch / "runs/0"
     _step_seconds(case, data, first, *_TINY, "--steps", 1)
     (first / METRICS).write_bytes((first / METRICS).read_bytes() * 70_000)  # as after seven million steps
     for number in range(1, 100):

@@ -13,17 +13,19 @@ from benchmarks.images import train_command
 from benchmarks.measure import Row, Side, isolated, rate, run_dit, whole
 from dit.models.dit import DiT
 from dit.weights.native import Description
-from infra.engine.zero import PARTS, State
+from infra.engine.optimizer import AdamW
+from infra.engine.zero import State
 from infra.launch.rank import Rank
 from infra.storage import lease
 from pipeline.folders.manifests import Stored
 from pipeline.planning.costs import Cost
+from pipeline.settings.training import TrainSettings
 from pipeline.training import checkpoints
 
 
 def start_up(case: Case, scratch: Path) -> Iterator[Row]:
     """Time two steps and a checkpoint, from scratch and resumed. An empty compiler cache imitates a new node."""
-    data = inputs.latent_shards(scratch / "latents", case, count=64)
+    data = inputs.latent_shards(scratch / "latents", case.config, count=64)
     for title, steps in (("Starting", 2), ("Resuming", 4)):
         ours, baseline = (
             run(TORCHINDUCTOR_CACHE_DIR=str(scratch / f"{side}-{steps}"), XDG_CACHE_HOME=str(scratch))
@@ -51,7 +53,9 @@ def save_and_load(case: Case, scratch: Path) -> Iterator[Row]:
 def _rates(case: Case, folder: Path, is_ours: bool) -> tuple[float, float]:
     with torch.device("meta"):
         shapes = {name: weight.shape for name, weight in DiT(case.config).named_parameters()}
-    parts = {part: {name: torch.randn(shape) for name, shape in shapes.items()} for part in PARTS}
+    parts = {
+        part: {name: torch.randn(shape) for name, shape in shapes.items()} for part in ("raw", *AdamW().state_keys)
+    }
 
     def save() -> None:
         if is_ours:
@@ -70,6 +74,9 @@ def _rates(case: Case, folder: Path, is_ours: bool) -> tuple[float, float]:
             for name, tensor in tensors.items():
                 tensor.copy_(loaded[part][name])
 
-    description, gigabytes = Description(model=case.config, kind="ema"), Cost.of(case.config).checkpoint_bytes / 1e9
+    description, gigabytes = (
+        Description(model=case.config, kind="ema"),
+        Cost.of(case.config).checkpoint_bytes(TrainSettings()) / 1e9,
+    )
     with lease.hold(folder) as held:
         return rate(save, gigabytes), rate(load, gigabytes)

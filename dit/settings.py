@@ -1,6 +1,6 @@
 """The base of all typed settings. Each field is a key in a recipe and a flag, and its docstring is the flag's help."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -22,6 +22,11 @@ class Settings(BaseModel):
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
         """Leave out defaults: a Slurm job is named by this, and must be found after an upgrade adds a setting."""
         return ((name, value) for name, value in self if value != type(self).model_fields[name].default)
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> Any:
+        """Take its own settings from those of a larger section."""
+        return cls(**{name: value for name, value in values.items() if name in cls.model_fields})
 
     def given(self, section: type[BaseModel] | None = None) -> dict[str, Any]:
         """Return the values that someone set, as a layer for `merge`. With `section`, only those that it has too."""

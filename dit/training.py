@@ -1,7 +1,7 @@
 """What a run trains: a network with its objective and auxiliary losses, as one module."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,10 @@ from dit.batch import Batch
 from dit.components import Choice, Extension, create, find
 from dit.errors import ComponentError
 from dit.models.building import build
-from dit.models.config import ModelConfig, Routing
-from dit.models.routing import Route
+from dit.models.config import DiTConfig, ModelConfig, Routing
 from dit.objectives.base import AuxiliaryLoss, GroupOptions, Loss, Terms, objective_of
+from dit.objectives.teaching.alignment import Alignment
+from dit.objectives.teaching.class_token import ClassTokenLoss
 
 _RESERVED = {"step", "applied", "grad_norm", "learning_rate", "validation_loss", "ranks"}
 
@@ -23,7 +24,7 @@ _RESERVED = {"step", "applied", "grad_norm", "learning_rate", "validation_loss",
 class TrainSpec:
     config: ModelConfig
     shared_settings: Mapping[str, Any] = field(default_factory=dict)
-    """Our objectives take their settings from among these."""
+    """Our losses take their settings from among these."""
     auxiliary_losses: Mapping[str, Choice] = field(default_factory=dict)
     extensions: tuple[Extension, ...] = ()
     """The files of all these components, which travel to the ranks in here."""
@@ -34,7 +35,11 @@ class TrainSpec:
         model = build(config, weights)
         with torch.device("cpu"):  # Even beside a network on `meta`, a loss may compute tables or load a teacher.
             model.objective = create(objective_of(config), config.components, config, shared=self.shared_settings)
-            losses = {name: create(find(AuxiliaryLoss, name, choices), choices, config) for name in choices}
+            losses = self._teachers_losses()
+            if taken := losses.keys() & choices.keys():
+                raise ComponentError(f"With a teacher, the name `{min(taken)}` is taken. Give your loss another.")
+            for name in choices:
+                losses[name] = create(find(AuxiliaryLoss, name, choices), choices, config, shared=self.shared_settings)
         model.auxiliary_losses = nn.ModuleDict(losses)
         if weights:
             model.load_state_dict(weights)
@@ -42,20 +47,27 @@ class TrainSpec:
             model.objective.init_weights(model)
         return model
 
+    def _teachers_losses(self) -> dict[str, AuxiliaryLoss]:
+        config, losses = self.config, dict[str, AuxiliaryLoss]()
+        if isinstance(config, DiTConfig) and config.teacher_width:
+            alignment, token = (kind.Settings.among(self.shared_settings) for kind in (Alignment, ClassTokenLoss))
+            losses |= {"class_token": ClassTokenLoss(config, token)} if config.class_token else {}
+            losses |= {"alignment": Alignment(config, alignment)} if alignment.alignment_weight else {}
+        return losses
+
 
 def losses_of(model: Any) -> list[Loss]:
     return [model.objective, *model.auxiliary_losses.values()]
 
 
 def training_loss(model: Any, batch: Batch, routing: Routing | None = None) -> Terms:
-    if routing:
-        route = {"route": Route.draw(routing, model.config.tokens, batch.random)}
-        with model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | route), with_kwargs=True):
-            return training_loss(model, batch)
-    loss = model.objective
+    options, loss = model.training_options(batch.random, routing), model.objective
+    if "route" in options:
+        batch = replace(batch, tensors=batch.tensors | {"kept": options["route"].kept})
     for auxiliary in model.auxiliary_losses.values():
         loss = partial(auxiliary, loss)
-    terms = loss(model, batch)
+    with model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | options), with_kwargs=True):
+        terms = loss(model, batch)
     if not isinstance(terms, dict) or "loss" not in terms or any(getattr(x, "ndim", 1) for x in terms.values()):
         raise ComponentError('A loss must return a dict of scalar tensors, with "loss" among them.')
     if taken := terms.keys() & _RESERVED:

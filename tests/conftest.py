@@ -18,10 +18,12 @@ from safetensors.torch import load_file
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
+from benchmarks.inputs import random_dinov2
 from dit.weights.hub import limit_timeout
 from infra.launch import processes
+from pipeline.settings.base import merge
 from tests import forking, imitation
-from tests.support import FIXTURES, TINY_RECIPE, TINY_TEXT_RECIPE, Dit, write_class_folders
+from tests.support import FIXTURES, SPEEDRUN, TINY_RECIPE, TINY_TEXT_RECIPE, Dit, write_class_folders
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -215,6 +217,37 @@ def stand_in(tmp_path_factory):
     file = tmp_path_factory.mktemp("inception") / "stand-in.pth"
     torch.save(weights, file)
     return file
+
+
+@pytest.fixture(scope="session")
+def tiny_teacher(tmp_path_factory):
+    torch.manual_seed(0)
+    return random_dinov2(tmp_path_factory.mktemp("teacher"), width=16, depth=1)
+
+
+@pytest.fixture(scope="session")
+def with_crops(tmp_path_factory, source, tiny_vae):
+    folder = tmp_path_factory.mktemp("with-crops")
+    Dit().ok("encode", source, folder, "--no-compile", size=32, vae=tiny_vae, shard_size=12, crops=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def speedrun_recipe(tmp_path_factory, tiny_teacher):
+    """Every idea of the speedrun, with a dense finish. One aligned block is dense, and one sparse."""
+    train = {"teacher": tiny_teacher, "alignment_depths": [1, 2], "projector_width": 24, "posthoc_ema": True}
+    train |= {"routing_share": 0.75, "routing_until": 16, "clip_norm": 1}
+    own = {"model": SPEEDRUN | {"patch": 1, "time_shift": 1.5, "path_drop": 0.3}, "train": train}
+    file = tmp_path_factory.mktemp("recipe") / "speedrun.yaml"
+    file.write_text(yaml.safe_dump(merge(TINY_RECIPE, own)))
+    return file
+
+
+@pytest.fixture(scope="session")
+def speedrun(tmp_path_factory, speedrun_recipe, with_crops):
+    """An undisturbed run of 20 steps."""
+    Dit().ok("train", speedrun_recipe, data=with_crops, out=(folder := tmp_path_factory.mktemp("speedrun")))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from infra.devices import Hardware
 
@@ -16,7 +17,7 @@ def graphed_callables(functions, examples, allow_unused_input=False):
 
         @torch.enable_grad()
         def run():
-            return function(*static)
+            return tree_leaves(function(*static))
 
         class Replayed(torch.autograd.Function):
             @staticmethod
@@ -25,11 +26,12 @@ def graphed_callables(functions, examples, allow_unused_input=False):
                 for buffer, x in zip(static[1:], inputs[1:], strict=True):
                     buffer.data.copy_(x)
                 activations[:] = [output := run()]
-                output_buffer[:] = output_buffer or [torch.empty_like(output)]
-                return output_buffer[0].data.copy_(output)
+                output_buffer[:] = output_buffer or list(map(torch.empty_like, output))
+                copies = tuple(buffer.data.copy_(x) for buffer, x in zip(output_buffer, output, strict=True))
+                return copies if len(copies) > 1 else copies[0]
 
             @staticmethod
-            def backward(ctx, upstream):
+            def backward(ctx, *upstream):
                 output, wanted = activations.pop() if activations else run(), [x for x in static if x.requires_grad]
                 found = iter(torch.autograd.grad(output, wanted, upstream, allow_unused=allow_unused_input))
                 gradients = [next(found) if x.requires_grad else None for x in static]

@@ -19,6 +19,7 @@ from dit.models.config import DiTConfig
 from dit.models.dit import DiT
 from dit.objectives.base import Request
 from dit.objectives.guidance import Guidance
+from dit.randomness import RowRandom
 from dit.training import TrainSpec, blank_batch, training_loss
 from infra.launch.processes import run_ranks
 from infra.launch.rank import Rank
@@ -41,6 +42,7 @@ TINY_RECIPE = {
     },
 }
 FAST = {"objective": "flow", "swiglu": True, "rms_norm": True, "qk_norm": True, "rotary": True}
+SPEEDRUN = FAST | {"value_residual": True, "sprint": True, "dense_blocks": 1, "class_token": True, "depth": 4}
 
 TINY_TEXT_RECIPE = {
     "tokenize": {"tokenizer": "embedded:prose-bpe"},
@@ -125,6 +127,22 @@ def random_model(**changes):
     return model
 
 
+def taught_model(**changes):
+    """It has every idea of the speedrun, and their losses."""
+    config = random_model(**SPEEDRUN | {"patch": 1, "teacher_width": 16} | changes).config
+    model = TrainSpec(config, {"alignment_depths": (1, 2), "projector_width": 24}).build()
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def taught_batch(model, rows):
+    random, config = RowRandom.of(rows, "taught"), model.config
+    data = {"latents": random.normal("data", config.latent_shape), "conditions": rows % config.classes}
+    data["features"] = random.normal("features", (1 + config.patches, config.teacher_width))
+    return Batch(data | {"keys": random.keys}, len(rows))
+
+
 def picture(seed, size=(48, 40)):
     """Smooth, colourful and not symmetric."""
     coarse = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
@@ -160,7 +178,8 @@ def losses(run):
 def checkpoint(run, step):
     """Each part as one vector."""
     folder = Path(run) / "checkpoints" / f"step-{step:08d}"
-    return {part: joined(load_file(folder / f"{part}.safetensors")) for part in ("raw", "ema", "exp_avg", "exp_avg_sq")}
+    parts = ("raw", "ema", "exp_avg", "exp_avg_sq", *sorted(file.stem for file in folder.glob("ema-*")))
+    return {part: joined(load_file(folder / f"{part}.safetensors")) for part in parts}
 
 
 def assert_same_state(run, other, step):

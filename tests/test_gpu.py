@@ -12,6 +12,7 @@ from benchmarks.inputs import random_vae
 from dit.execution import Execution
 from dit.kernels import activation
 from dit.models.config import PAPER_MODELS
+from dit.models.teacher import Teacher
 from dit.models.vae import VAE
 from dit.randomness import RowRandom
 from infra.devices import Hardware, default_device
@@ -105,6 +106,28 @@ def test_the_fast_recipe_follows_float32_through_the_end_of_routing_and_a_resume
     dit.ok("sample", "run", "samples", *flags, "--guidance-interval", 0.3, 1, count=5, steps=4, guidance=2)
     assert len(read_shards("samples")) == 5
     assert_kept_its_path("run", "samples")
+
+
+@pytest.mark.parametrize("kernels", ["--no-kernels", "--kernels"])
+def test_the_speedrun_recipe_follows_float32_and_is_guided_by_path_drop(dit, speedrun_recipe, with_crops, kernels):
+    train = ("train", speedrun_recipe, "--model.width=96", "--model.dropout=0", "--data", with_crops)
+    dit.ok(*train, *PLAIN, out="plain")
+    for steps in (3, 20):
+        dit.ok(*train, kernels, "--precision=bf16", out="run", steps=steps)
+    assert losses("run") == pytest.approx(losses("plain"), abs=0.03)
+    dit.ok("sample", "run", "samples", kernels, sampler="sde", guide="path-drop", count=5, steps=4, guidance=2)
+    assert len(read_shards("samples")) == 5
+    assert_kept_its_path("run", "samples")
+
+
+@needs_a_real_gpu
+def test_the_compiled_teacher_never_waits_for_the_device(tiny_teacher):
+    pixels = torch.from_numpy(np.stack([picture(seed, (32, 32)) for seed in range(4)]))
+    teacher, on_device = Teacher(tiny_teacher, 4, CUDA, Execution(precision="bf16", compile=True)), pixels.to(CUDA)
+    teacher(on_device)
+    with never_waiting():
+        features = teacher(on_device)
+    assert relative_error(features, Teacher(tiny_teacher, 4, torch.device("cpu"))(pixels)) < 0.02
 
 
 @needs_a_real_gpu

@@ -59,8 +59,8 @@ def test_a_side_that_hangs_does_not_keep_the_others_from_their_turn(monkeypatch)
     assert ("terminated abruptly" in hung.failure, timed.failure, timed.rate > 0) == (True, "", True)
 
 
-def test_an_80_gb_card_takes_two_waves():
-    assert len(list(_waves(list(GIGABYTES)))) == 2
+def test_an_80_gb_card_takes_three_waves():
+    assert len(list(_waves(list(GIGABYTES)))) == 3
 
 
 @pytest.mark.slow

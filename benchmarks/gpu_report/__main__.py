@@ -17,7 +17,16 @@ from infra.errors import Fault, Stopped, UserError, exit_status, explain
 from infra.launch import stop
 from infra.telemetry.terminal import say
 
-GIGABYTES = {"tests": 12, "train": 48, "sample": 8, "encode": 12, "decode": 18, "train-text": 32, "sample-text": 13}
+GIGABYTES = {
+    "tests": 12,
+    "train": 48,
+    "sample": 8,
+    "encode": 12,
+    "decode": 18,
+    "train-text": 32,
+    "sample-text": 13,
+    "speedrun": 50,
+}
 """The estimated GPU memory of each part. A benchmark's figure covers our run and the baseline's, which coexist."""
 _REHEARSAL = Case("S/4", batch=2, size=32, steps=3, count=8, text_shape=(2, 64, 16), text_batch=4, vocabulary=2048)
 _SECONDS_TO_START_AND_WRITE = 20

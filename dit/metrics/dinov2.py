@@ -13,6 +13,7 @@ from dit.weights.hub import pretrained_folder
 MODELS = {"dinov2": ("facebook/dinov2-large", 1024), "dinov2-small": ("facebook/dinov2-small", 384)}
 """The Hub name and feature width of each model."""
 WEIGHTS_FILE = "model.safetensors"
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def fetch_weights(name: str) -> Path:
@@ -37,8 +38,8 @@ class DINOv2(nn.Module):
         for name, layer in list(self.network.named_modules()):
             if isinstance(layer, nn.Linear):
                 self.network.set_submodule(name, ConvolvedLinear(layer))
-        self.mean = nn.Buffer(torch.tensor([0.485, 0.456, 0.406]))
-        self.std = nn.Buffer(torch.tensor([0.229, 0.224, 0.225]))
+        self.mean = nn.Buffer(torch.tensor(MEAN))
+        self.std = nn.Buffer(torch.tensor(STD))
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         x = (pixels / 255 - self.mean) / self.std

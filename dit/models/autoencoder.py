@@ -1,25 +1,30 @@
 """An autoencoder supplies two frozen networks and the shape of their latents. `vae.VAE` runs them."""
 
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
 from dit.components import Choice, Component, create, find
-from dit.errors import WeightsError
 from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT
 from dit.settings import Settings
-from dit.weights.hub import pretrained_folder
-from dit.weights.native import DIFFUSERS_WEIGHTS
+from dit.weights.latent_spaces import DC, FLUX_2, likely_space, read_config, vae_folder
+from dit.weights.native import ByChannel
+
+_STABLE_DIFFUSIONS_BLOCKS = {
+    f"{attention}{kind}Block2D" for attention in ("", "Attn") for kind in ("DownEncoder", "UpDecoder")
+}
 
 
 class Autoencoder(Component):
     kind = "autoencoder"
-    channels: ClassVar[int] = LATENT_CHANNELS
-    stride: ClassVar[int] = PIXELS_PER_LATENT
-    scale: ClassVar[float] = 1.0
-    """Latents are multiplied by this, which should give them a standard deviation near 1."""
+    channels: int = LATENT_CHANNELS
+    stride: int = PIXELS_PER_LATENT
+    scale: ByChannel = 1.0
+    shift: ByChannel = 0.0
+    """The network is trained on (latents - shift) * scale, which should have a standard deviation near 1."""
+    has_known_blocks = False
+    """Whether its layers are those of Stable Diffusion's VAE, for which `vae_blocks` has faster forms."""
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -32,28 +37,33 @@ class Autoencoder(Component):
         raise NotImplementedError
 
 
-class AutoencoderKL(Autoencoder):
+class DiffusersAutoencoder(Autoencoder):
     class Settings(Settings):
         weights: str
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.channels, self.stride, self.scale, self.shift = likely_space(settings.weights)
 
     def networks(self) -> tuple[nn.Module, nn.Module]:
         import diffusers  # It takes seconds, so only a stage with work to do pays for it.
 
-        name = self.settings.weights
-        network = diffusers.AutoencoderKL.from_pretrained(vae_folder(name), low_cpu_mem_usage=False)
-        stride = 2 ** (len(network.config.block_out_channels) - 1)
-        if (network.config.latent_channels, stride) != (self.channels, self.stride):
-            raise WeightsError(f"{name} is not a Stable Diffusion VAE: those give 4 channels at 1/8 of the size.")
-        encoder = nn.Sequential(network.encoder, network.quant_conv)
-        return encoder, nn.Sequential(network.post_quant_conv, network.decoder)
+        folder = vae_folder(self.settings.weights)
+        self.channels, self.stride, self.scale, self.shift = likely_space(str(folder))
+        kind = read_config(folder)["_class_name"]
+        network = getattr(diffusers, kind).from_pretrained(folder, low_cpu_mem_usage=False)
+        if kind == DC:
+            return network.encoder, network.decoder
+        blocks = {*network.config.down_block_types, *network.config.up_block_types}
+        self.has_known_blocks = blocks <= _STABLE_DIFFUSIONS_BLOCKS and network.config.act_fn in ("silu", "swish")
+        fold, unfold = (nn.PixelUnshuffle(2), nn.PixelShuffle(2)) if kind == FLUX_2 else (None, None)
+        encoder = (network.encoder, network.quant_conv, fold)
+        decoder = (unfold, network.post_quant_conv, network.decoder)
+        return nn.Sequential(*filter(None, encoder)), nn.Sequential(*filter(None, decoder))
 
 
 def autoencoder_of(name: str, choices: Mapping[str, Choice]) -> Autoencoder:
     """A name that is no extension's is that of a folder, or of a model on the Hub."""
     if name in choices:
         return create(find(Autoencoder, name, choices), choices)
-    return AutoencoderKL(AutoencoderKL.Settings(weights=name))
-
-
-def vae_folder(name: str) -> Path:
-    return pretrained_folder(name, DIFFUSERS_WEIGHTS)
+    return DiffusersAutoencoder(DiffusersAutoencoder.Settings(weights=name))

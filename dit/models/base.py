@@ -11,6 +11,8 @@ from dit.components import Component, create, find
 from dit.errors import ComponentError
 from dit.execution import Execution, HasExecution
 from dit.models.blocks import Block, BlockSpec
+from dit.models.config import Routing
+from dit.randomness import RowRandom
 
 
 class Transformer(Component, HasExecution, nn.Module):
@@ -38,6 +40,10 @@ class Transformer(Component, HasExecution, nn.Module):
         """Return the tensors of a batch that has the real shapes and a finite loss."""
         raise NotImplementedError
 
+    def training_options(self, random: RowRandom, routing: Routing | None) -> dict[str, Any]:
+        """Draw the keyword arguments that `forward` gets in training, whichever loss calls it."""
+        return {}
+
     def workspace_bytes(self) -> int:
         """Return what a training step needs on a GPU beyond the weights and the blocks' activations."""
         return 0
@@ -52,7 +58,11 @@ class Transformer(Component, HasExecution, nn.Module):
         if block >= len(self.blocks):
             raise ComponentError(f"There is no block {block}: this network's run from 0 to {len(self.blocks) - 1}.")
         outputs: list[Tensor] = []
-        with self.blocks[block].register_forward_hook(lambda module, inputs, output: outputs.append(output)):
+
+        def collect(module: nn.Module, inputs: tuple, output: Tensor | tuple[Tensor, ...]) -> None:
+            outputs.append(output[0] if isinstance(output, tuple) else output)
+
+        with self.blocks[block].register_forward_hook(collect):
             yield outputs
 
     def set_execution(self, execution: Execution) -> Self:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dit.components import Component
 from dit.execution import HasExecution
+from dit.kernels.fp8 import Operand
 from dit.kernels.residual_norm import modulate, residual_norm
 from dit.models.layers import MLP, CrossAttention, LayerNorm, Modulation, PlainNorm, SelfAttention
 
@@ -61,9 +62,12 @@ class AdaLNZeroBlock(TransformerBlock, name="adaln-zero"):
         nn.init.zeros_(self.modulation.bias)
 
     def forward(self, h: Tensor, condition: Tensor, rotation: Tensor | None = None) -> Tensor:
+        return self._sublayers(h, condition, lambda x: self.attention(x, rotation))
+
+    def _sublayers(self, h: Tensor, condition: Tensor, attention: Callable[[Operand], Tensor]) -> Tensor:
         shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation(condition)
         h, x = residual_norm(h, self.attention_norm, shift1, scale1, self.execution)
-        attended = self.dropout(self.attention(x, rotation))
+        attended = self.dropout(attention(x))
         h, x = residual_norm(h, self.mlp_norm, shift2, scale2, self.execution, attended, gate1)
         return h + gate2 * self.dropout(self.mlp(x))
 

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal, NamedTuple, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from dit.components import Choice
 from dit.settings import Settings, Share
@@ -12,7 +12,7 @@ PIXELS_PER_LATENT = 8
 TIME_FEATURES = 256
 MLP_RATIO = 4
 
-BLOCK_SWITCHES = ("swiglu", "rms_norm", "qk_norm", "rotary")
+BLOCK_SWITCHES = ("swiglu", "rms_norm", "qk_norm", "rotary", "value_residual")
 
 
 class Size(NamedTuple):
@@ -73,6 +73,16 @@ class DiTArchitecture(NetworkSettings):
     """RMSNorm on each head's queries and keys, which guards long runs against divergence."""
     rotary: bool = False
     """Rotary positions in two dimensions, as well as the position table."""
+    value_residual: bool = False
+    """Each block mixes the first block's attention values into its own."""
+    sprint: bool = False
+    """SPRINT: fuse the input and output of the middle blocks, so that most tokens can skip those in training."""
+    dense_blocks: PositiveInt = 2
+    """SPRINT: the blocks at each end that always see every token."""
+    path_drop: Share = 0.1
+    """SPRINT: how often an image is trained without its middle blocks, which makes path-drop guidance possible."""
+    class_token: bool = False
+    """REG: denoise the teacher's class token together with the image, as one more token."""
 
 
 class DiTConfig(ModelConfig, DiTArchitecture):
@@ -83,6 +93,9 @@ class DiTConfig(ModelConfig, DiTArchitecture):
     channels: PositiveInt = LATENT_CHANNELS
     stride: PositiveInt = PIXELS_PER_LATENT
     classes: PositiveInt = 1000
+    time_shift: PositiveFloat = 1.0
+    teacher_width: NonNegativeInt = 0
+    """The width of the features that it is trained with, or 0 without a teacher."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -100,6 +113,14 @@ class DiTConfig(ModelConfig, DiTArchitecture):
             raise ValueError(
                 f"`rotary` and `qk_norm` need heads of a multiple of 4 features, not {self.width // self.heads}"
             )
+        if self.value_residual and self.block:
+            raise ValueError("`value_residual` has a block of its own, so it cannot go with `block`")
+        if self.conditioning == "in-context" and (self.sprint or self.class_token):
+            raise ValueError("`sprint` and `class_token` cannot go with in-context conditioning")
+        if self.sprint and not self.middle_blocks:
+            raise ValueError(f"`sprint` needs a depth over {2 * self.dense_blocks}, or fewer `dense_blocks`")
+        if self.class_token and not self.teacher_width:
+            raise ValueError("`class_token` needs a `train.teacher`")
         return self
 
     @property
@@ -116,7 +137,12 @@ class DiTConfig(ModelConfig, DiTArchitecture):
 
     @property
     def tokens(self) -> int:
-        return self.patches + (2 if self.conditioning == "in-context" else 0)
+        return self.patches + self.class_token + (2 if self.conditioning == "in-context" else 0)
+
+    @property
+    def middle_blocks(self) -> range:
+        """These are the blocks that SPRINT makes sparse."""
+        return range(self.dense_blocks, self.depth - self.dense_blocks)
 
     @property
     def objective_name(self) -> str:

@@ -31,8 +31,12 @@ def parameters(config: ModelConfig) -> int:
 @cache
 def gflops(config: ModelConfig, routing: Routing | None = None) -> float:
     """Count 10^9 multiply-adds in one example's forward pass, as the paper does: matmuls and convolutions."""
+    return gflops_in(lambda: on_meta(lambda: build(config)).example_pass(routing=routing))
+
+
+def gflops_in(work: Callable[[], object]) -> float:
     with _counting, torch.no_grad(), FlopCounterMode(display=False) as counter:
-        on_meta(lambda: build(config)).example_pass(routing=routing)
+        work()
     return counter.get_total_flops() / 2e9
 
 

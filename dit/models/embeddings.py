@@ -36,10 +36,11 @@ def rotation(length: int, head_width: int, device: torch.device) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()]).float()
 
 
-def rotation_2d(side: int, head_width: int) -> Tensor:
+def rotation_2d(side: int, head_width: int, class_token: bool = False) -> Tensor:
     """The same for a square of patches: half of a head's pairs turn with the row, and half with the column."""
     line = rotation(side, head_width // 2, torch.device("cpu"))
-    return torch.cat([line.repeat_interleave(side, dim=1), line.repeat(1, side, 1)], dim=2)
+    square = torch.cat([line.repeat_interleave(side, dim=1), line.repeat(1, side, 1)], dim=2)
+    return torch.cat([square[:, :1], square], dim=1) if class_token else square  # The first patch is not turned.
 
 
 class TimeEmbedding(nn.Module):

@@ -28,10 +28,16 @@ class SelfAttention(nn.Module, HasExecution):
             self.query_norm, self.key_norm = (nn.RMSNorm(width // heads, query_key.EPS) for _ in range(2))
 
     def forward(self, x: Operand, rotation: Tensor | None = None) -> Tensor:
+        return self.attend(*self.project(x, rotation))
+
+    def project(self, x: Operand, rotation: Tensor | None) -> list[Tensor]:
+        """Return the queries, keys and values, each (batch, head, token, features)."""
         gains = (self.query_norm.weight, self.key_norm.weight) if self.qk_norm else None
         qkv = linear(x, self.qkv.weight, self.qkv.bias, self.execution.fp8)
-        mixed = attend(*queries_keys_values(qkv, self.heads, gains, rotation, self.execution))
-        return linear(mixed, self.out.weight, self.out.bias, self.execution.fp8)
+        return queries_keys_values(qkv, self.heads, gains, rotation, self.execution)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return linear(attend(query, key, value), self.out.weight, self.out.bias, self.execution.fp8)
 
 
 class CrossAttention(nn.Module):

@@ -1,4 +1,4 @@
-"""Runs a frozen autoencoder: 8-bit pixels to scaled latents, and back."""
+"""Runs a frozen autoencoder: 8-bit pixels to normalised latents, and back."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -15,6 +15,7 @@ from dit.kernels.float32 import exact_float32
 from dit.kernels.winograd import use_winograd
 from dit.models.autoencoder import autoencoder_of
 from dit.models.vae_blocks import fuse_norms, mix_precision
+from dit.weights.native import ByChannel
 
 
 class Pending(NamedTuple):
@@ -24,6 +25,7 @@ class Pending(NamedTuple):
 
 
 def vae_gflops(half: Literal["encoder", "decoder"], size: int) -> float:
+    """These are Stable Diffusion's. They stand in for any autoencoder's in estimates."""
     return {"encoder": 136, "decoder": 311}[half] * (size / 256) ** 2
 
 
@@ -42,23 +44,26 @@ class VAE:
     def __init__(
         self,
         name: str,
-        scale: float,
+        scale: ByChannel,
         device: torch.device,
         execution: Execution = Execution(),
         *,
+        shift: ByChannel = 0.0,
         batch: int | None = None,
         keeps_nan: bool = False,
         choices: Mapping[str, Choice] = {},
     ) -> None:
         self.autoencoder, self.choices = autoencoder_of(name, choices), choices
         self.encoder, self.decoder = (half.eval().requires_grad_(False) for half in self.autoencoder.networks())
-        self.name, self.scale, self.device, self.batch, self.keeps_nan = name, scale, device, batch, keeps_nan
+        self.name, self.device, self.batch, self.keeps_nan = name, device, batch, keeps_nan
+        self.scale, self.shift = (torch.tensor(x, dtype=torch.float32).view(-1, 1, 1) for x in (scale, shift))
+        self._on_device = (self.scale.to(device), self.shift.to(device))
         mixed = execution.precision != "fp32"
         self.dtype = torch.float16 if mixed and device.type == "cuda" else torch.float32
         for half in (self.encoder, self.decoder):
             half.to(device, self.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-            if name in choices:
-                pass  # The next three know the layers of Stable Diffusion's VAE.
+            if not self.autoencoder.has_known_blocks:
+                pass
             elif mixed and device.type == "cpu":
                 mix_precision(half)
             elif execution.kernels:
@@ -73,7 +78,7 @@ class VAE:
         return self.batch or images_at_once(size, self.device.type)
 
     def encode(self, pixels: Tensor) -> Pending:
-        """uint8 (batch, H, W, 3) to the posterior's mean and std, (batch, 2, 4, H/8, W/8), both times the scale."""
+        """uint8 (batch, H, W, 3) to the posterior's mean and std, (batch, 2, channel, I, I), normalised."""
         x = pixels.to(self.device).permute(0, 3, 1, 2).float() / 127.5 - 1
         output = self._start("encoder", x, x.shape[-1])
 
@@ -83,15 +88,16 @@ class VAE:
                 raise WeightsError(f"{self.name} gives {tuple(values.shape[1:])}, against its `channels` and `stride`.")
             mean, *log_variance = values.split(channels, dim=1)
             std = (0.5 * log_variance[0].clamp(-30, 20)).exp() if log_variance else torch.zeros_like(mean)
-            return self.scale * torch.stack([mean, std], dim=1)
+            return self.scale * torch.stack([mean - self.shift, std], dim=1)
 
         return Pending(moments)
 
     def decode(self, latents: Tensor) -> Pending:
-        """Scaled latents (batch, 4, I, I) to uint8 (batch, 8 I, 8 I, 3), quantised as the paper's samples were."""
-        output = self._start(
-            "decoder", latents.to(self.device) / self.scale, latents.shape[-1] * self.autoencoder.stride
-        )
+        """Normalised latents to uint8 (batch, H, W, 3), quantised as the paper's samples were."""
+        (scale, shift), size = self._on_device, latents.shape[-1] * self.autoencoder.stride
+        if latents.shape[1] != self.autoencoder.channels:
+            raise WeightsError(f"{self.name} decodes {self.autoencoder.channels} channels, not {latents.shape[1]}.")
+        output = self._start("decoder", latents.to(self.device) / scale + shift, size)
         return Pending(lambda: (127.5 * output.result() + 128).clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1))
 
     @torch.no_grad()
@@ -122,4 +128,4 @@ class VAE:
 
     @cached_property
     def _in_float32(self) -> "VAE":
-        return VAE(self.name, self.scale, self.device, batch=1, choices=self.choices)
+        return VAE(self.name, 1.0, self.device, batch=1, choices=self.choices)

@@ -83,8 +83,9 @@ def mix_precision(network: nn.Module) -> None:
 
 def fuse_norms(network: nn.Module) -> None:
     def fused(name: str, blocks: nn.ModuleList) -> list[nn.Module]:
-        """Attention stands between the two blocks in the middle."""
-        return list(map(FusedBlocks, blocks)) if "mid" in name else [FusedBlocks(*blocks)]
+        """Blocks with attention between them cannot be fused with each other."""
+        has_attention = hasattr(network.get_submodule(name.removesuffix(".resnets")), "attentions")
+        return list(map(FusedBlocks, blocks)) if has_attention else [FusedBlocks(*blocks)]
 
     _replace(network, "resnets", fused)
     _replace(network, "upsamplers", lambda _, layers: [FoldedUpsample(x.conv, x.conv.weight.dtype) for x in layers])

@@ -69,6 +69,7 @@ class Request(NamedTuple):
     labels: Any = None
     guidance: Guidance = Guidance()
     temperature: float = 1.0
+    time_shift: float = 1.0
 
 
 class Sampler(Component):

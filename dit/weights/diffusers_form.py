@@ -11,7 +11,7 @@ from dit.errors import WeightsError
 from dit.models.building import build
 from dit.models.config import BLOCK_SWITCHES, LATENT_CHANNELS, DiTConfig
 from dit.models.langdit_config import LangDiTConfig
-from dit.weights.native import DIFFUSERS_WEIGHTS, LATENT_SCALE, Description, Latents
+from dit.weights.native import BUNDLED_VAE, DIFFUSERS_WEIGHTS, LATENT_SCALE, METADATA_KEY, Description, Latents
 from dit.weights.renaming import rename
 
 MARK = "transformer_blocks.0.norm1.linear.weight"
@@ -33,6 +33,7 @@ _THEIR_NAMES = {
     "mlp.up": "ff.net.0.proj",
     "mlp.down": "ff.net.2",
 }
+_NOT_IN_A_FLOW = {"network", "block", "components", "conditioning", "objective", "dropout", "path_drop", "stride"}
 _FIXED = {"activation_fn": "gelu-approximate", "norm_type": "ada_norm_zero", "in_channels": LATENT_CHANNELS}
 
 
@@ -44,19 +45,24 @@ def _copies(name: str, depth: int) -> list[str]:
     return [theirs.replace("attention.qkv", f"attn1.to_{part}") for part in "qkv"] if ".qkv." in name else [theirs]
 
 
-def config_of(model: DiTConfig | LangDiTConfig) -> dict[str, Any]:
-    """Return the config of diffusers' DiTTransformer2DModel."""
+def config_of(description: Description) -> dict[str, Any]:
+    """Return the config of diffusers' DiTTransformer2DModel, or for a flow model that of our FlowDiT."""
+    model, latents = description.model, description.latents
     if not isinstance(model, DiTConfig):
         raise WeightsError("diffusers has no model like LangDiT, so this one cannot be exported.")
-    lacking = [name for name in BLOCK_SWITCHES if getattr(model, name)]
-    lacking += [f"{model.conditioning} conditioning"] * (model.conditioning != "adaln-zero")
-    lacking += [{"flow": "flow matching"}.get(model.objective, model.objective)] * (model.objective != "ddpm")
-    lacking += [name for name in model.components if name != model.objective]
-    lacking += [f"over {NULL_LABEL} classes"] * (model.classes > NULL_LABEL)
+    lacking = [f"{model.conditioning} conditioning"] * (model.conditioning != "adaln-zero") + list(model.components)
+    if model.objective != "flow":
+        lacking += [name for name in (*BLOCK_SWITCHES, "sprint") if getattr(model, name)]
+        lacking += [f"over {NULL_LABEL} classes"] * (model.classes > NULL_LABEL)
+        lacking += ["latents"] * (model.channels != LATENT_CHANNELS or latents.shift != 0)
     if lacking:
         raise WeightsError(
             f"diffusers' DiT cannot express this model's {', '.join(lacking)}, so it cannot be exported."
         )
+    if model.objective == "flow":
+        own = model.model_dump(exclude=_NOT_IN_A_FLOW) | {"latent_scale": latents.scale, "latent_shift": latents.shift}
+        # diffusers would return a config's value in place of the submodule of that name.
+        return {f"has_{name}" if name in ("sprint", "class_token") else name: x for name, x in own.items()}
     return _FIXED | {
         "num_layers": model.depth,
         "num_attention_heads": model.heads,
@@ -72,6 +78,8 @@ def config_of(model: DiTConfig | LangDiTConfig) -> dict[str, Any]:
 
 
 def export(config: DiTConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    if config.objective == "flow":
+        return weights
     theirs = {}
     for name, tensor in weights.items():
         for number, copy in enumerate(_copies(name, config.depth)):
@@ -82,6 +90,9 @@ def export(config: DiTConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def metadata_of(description: Description) -> dict[str, str]:
     """What diffusers has no place for, such as the labels that were never trained. The VAE goes along as a folder."""
+    if description.model.objective_name == "flow":  # Its tensors keep our names, so the file is also one of ours.
+        latents = description.latents.model_copy(update={"vae": BUNDLED_VAE})
+        return {"format": "pt", METADATA_KEY: description.model_copy(update={"latents": latents}).model_dump_json()}
     kept = {"latents": {"encoder", "scale", "unseen_labels", "class_names"}, "trained_in_fp8": True}
     return {"format": "pt", _TRAINING_KEY: description.model_dump_json(include=kept)}  # type: ignore[arg-type]
 

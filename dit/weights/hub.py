@@ -13,11 +13,11 @@ _HUB_NAME = r"(\w[\w.-]*/)?\w+([.-]\w+)*"
 _REMEDY = "Check the name, run `dit fetch RECIPE` where there is internet, or give a folder."
 
 
-def pretrained_folder(name: str, weights_file: str) -> Path:
+def pretrained_folder(name: str, weights_file: str, *elsewhere: str) -> Path:
     """Return a folder with `config.json` and `weights_file`: `name` itself, or the download of that Hub model."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        folder = _download(name, [weights_file]).parent
+        folder = _download(name, [weights_file, *elsewhere]).parent
     for file in ("config.json", weights_file):
         if not (folder / file).exists():
             raise WeightsError(f"{folder} has no {file}. Give the folder of the model, saved as safetensors.")
@@ -32,7 +32,7 @@ def cached_folder(name: str, *files: str) -> Path | None:
     if not folder.is_dir():
         if not (re.fullmatch(_HUB_NAME, name) and isinstance(found := try_to_load_from_cache(name, files[0]), str)):
             return None
-        folder = Path(found).parent
+        folder = Path(found.removesuffix(files[0]))
     return folder if all((folder / file).is_file() for file in files) else None
 
 

@@ -1,12 +1,14 @@
 """Loads weights of every format."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from dit.components import Extension, create
 from dit.errors import WeightsError
@@ -24,6 +26,7 @@ from dit.weights.native import (
     describe,
     weights_file,
 )
+from dit.weights.posthoc import Average
 
 
 class Loaded(NamedTuple):
@@ -69,6 +72,23 @@ def load_weights(
         ) from error
     check_choice(path, description, step, ema)
     return Loaded(model.eval(), objective.eval(), description, file, sha256)
+
+
+def adopt(loaded: Loaded, average: Average, fetch: Callable[[Any], AbstractContextManager[Path]] = nullcontext) -> None:
+    """Replace the trained parameters with a post-hoc EMA. Only one of its files is in memory at a time."""
+    own = dict(loaded.model.named_parameters()) | dict(loaded.objective.named_parameters("objective"))
+    sums: dict[str, Tensor] = {}
+    for part in average.parts:
+        if not part.file.is_file():
+            raise damaged(part.file)
+        with fetch(part.file) as file:
+            if sha256_of(file) != part.sha256:
+                raise damaged(part.file)
+            for name, x in read_tensors(file)[0].items():
+                if name in own:  # The shares have both signs, so the sum is in float64.
+                    sums[name] = part.share * x.double() + sums.get(name, 0)
+    for name, total in sums.items():
+        own[name].data = total.float()
 
 
 def sha256_of(file: Path) -> str:

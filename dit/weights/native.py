@@ -15,9 +15,11 @@ from dit.errors import WeightsError
 from dit.models.config import DiTConfig, ModelConfig
 from dit.models.langdit_config import LangDiTConfig
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA_KEY = "dit-suite"
 DEFAULT_VAE = "stabilityai/sd-vae-ft-ema"
+BUNDLED_VAE = "bundled:vae"
+"""An export names its VAE so, which lies in a folder beside that of the weights."""
 DEFAULT_TOKENIZER = "openai-community/gpt2"
 GPT2_VOCABULARY = 50_257
 LATENT_SCALE = 0.18215
@@ -32,6 +34,9 @@ OTHERS_FILES = (
 )
 """Where the weights lie in a folder of diffusers' or LangFlow's."""
 _LONGEST_HEADER = 100_000_000  # the limit of safetensors
+
+ByChannel = float | tuple[float, ...]
+"""One number for all channels, or one for each."""
 
 
 class PathLike(Protocol):
@@ -54,7 +59,8 @@ class Latents(BaseModel, frozen=True):
     vae: str = DEFAULT_VAE
     encoder: str | None = None
     """A fingerprint of the VAE's encoder."""
-    scale: float = LATENT_SCALE
+    scale: ByChannel = LATENT_SCALE
+    shift: ByChannel = 0.0
     unseen_labels: tuple[int, ...] = ()
     """Labels never trained: the rest of ImageNet's for a subset of it, and the null label without label dropout."""
     class_names: str | None = None
@@ -88,6 +94,8 @@ def describe(file: PathLike, metadata: dict[str, str]) -> Description:
     stored = json.loads(metadata[METADATA_KEY])
     if stored["format_version"] > FORMAT_VERSION:
         raise WeightsError(f"{file} was written by a newer dit-suite. Upgrade to read it.")
+    if stored.get("latents", {}).get("vae") == BUNDLED_VAE:
+        stored["latents"]["vae"] = str(file.parent.parent / "vae")
     return Description(**stored)
 
 

@@ -8,9 +8,9 @@ _CPU_ACTIVATION_BYTES = 2 * 2**30  # a larger micro-batch is no faster on a CPU
 _USABLE_SHARE = 0.85  # the rest is for the CUDA context, NCCL and fragmentation
 
 
-def state_bytes(parameters: int, ranks: int, zero: int, dtype: torch.dtype) -> float:
+def state_bytes(parameters: int, ranks: int, zero: int, dtype: torch.dtype, averages: int = 1) -> float:
     """Estimate from above what training holds on one rank, other than activations."""
-    sharded = 6 * 4 / ranks  # float32: weights, two moments, EMA, the gradient and ZeRO's copy of it
+    sharded = (5 + averages) * 4 / ranks  # float32: weights, two moments, the gradient and ZeRO's copy of it
     working = 2 * dtype.itemsize / (ranks if zero == 3 else 1)  # weights, and the gradients that graphs keep
     return parameters * (sharded + working + (4 if zero == 1 else 0))
 

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-STATE_KEYS = ("exp_avg", "exp_avg_sq", "ema")
 _CPU_PIECE = 2**18
 
 
@@ -30,8 +29,18 @@ class AdamW:
     """After update n the decay is at most (1 + n) / (10 + n)."""
     ema_corrected: bool = True
     """Without the ramp, correct the EMA's bias as Adam does its moments', so that the initial weights have no part."""
+    power_emas: Mapping[str, float] = field(default_factory=dict)
+    """More averages by name, each with its gamma: after update n the decay is (1 - 1 / n)^(gamma + 1)."""
     groups: Mapping[str, ParameterGroup] = field(default_factory=dict)
     """By name, the few parameters that stay float32 and whole on every rank, each with its own settings."""
+
+    @property
+    def averages(self) -> tuple[str, ...]:
+        return ("ema", *self.power_emas)
+
+    @property
+    def state_keys(self) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", *self.averages)
 
 
 class ShardOptimizer(torch.optim.Optimizer):
@@ -54,7 +63,7 @@ class ShardOptimizer(torch.optim.Optimizer):
         super().__init__(parameters, {"lr": 0.0})
         self.adamw, self._compiled, self._summed = adamw, compile, summed
         self.replicated = {
-            name: {"raw": w} | {key: torch.zeros_like(w) for key in STATE_KEYS} for name, w in replicated.items()
+            name: {"raw": w} | {key: torch.zeros_like(w) for key in adamw.state_keys} for name, w in replicated.items()
         }
         self.updates = torch.zeros((), dtype=torch.float64, device=device)
         self.gradient_norm = torch.zeros((), device=device)
@@ -68,7 +77,7 @@ class ShardOptimizer(torch.optim.Optimizer):
         (shard,) = group["params"]
         state = self.state[shard]
         if not state:
-            state.update({key: torch.zeros_like(shard) for key in STATE_KEYS})
+            state.update({key: torch.zeros_like(shard) for key in self.adamw.state_keys})
             return
 
         squares = torch.stack([self._sum_of_squares(piece) for piece in self._pieces(shard.grad)]).sum()
@@ -77,14 +86,14 @@ class ShardOptimizer(torch.optim.Optimizer):
         finite = self.gradient_norm.isfinite()
         self.updates += finite
         rates = self._rates(group["lr"], self.adamw.weight_decay, finite, self._summed)
-        tensors = (shard.detach(), shard.grad, *(state[key] for key in STATE_KEYS))
+        tensors = (shard.detach(), shard.grad, *(state[key] for key in self.adamw.state_keys))
         for pieces in zip(*map(self._pieces, tensors), strict=True):
-            self._update(*pieces, rates)
+            self._update(rates, *pieces)
         for (name, parts), gradient in zip(self.replicated.items(), gradients, strict=True):
             own, weights = self.adamw.groups[name], parts["raw"]
             rates = self._rates(group["lr"] * own.lr_factor, own.weight_decay, finite)
-            moments_and_ema = (parts["exp_avg"], parts["exp_avg_sq"], parts["ema"])
-            _update(weights, gradient.view_as(weights), *moments_and_ema, rates, own.minimum)
+            moments_and_averages = (parts[key] for key in self.adamw.state_keys)
+            _update(rates, weights, gradient.view_as(weights), *moments_and_averages, minimum=own.minimum)
 
     def _reduce(self, squares: Tensor) -> tuple[Tensor, list[Tensor]]:
         """One collective gives the whole gradient's sum of squares, and the replicated parameters' mean gradients."""
@@ -120,6 +129,7 @@ class ShardOptimizer(torch.optim.Optimizer):
                 go * learning_rate * correction / (1 - beta1**n),
                 correction * adamw.epsilon,
                 go * ema_rate,
+                *(go * (1 - (1 - 1 / n) ** (gamma + 1)) for gamma in adamw.power_emas.values()),
             ]
         ).float()
 
@@ -129,19 +139,20 @@ def _sum_of_squares(gradient: Tensor) -> Tensor:
 
 
 def _update(
+    rates: Tensor,
     weights: Tensor,
     gradient: Tensor,
     exp_avg: Tensor,
     exp_avg_sq: Tensor,
-    ema: Tensor,
-    rates: Tensor,
+    *averages: Tensor,
     minimum: float | None = None,
 ) -> None:
-    clip, mean_rate, square_rate, shrink, step_size, epsilon, ema_rate = rates.unbind()
+    clip, mean_rate, square_rate, shrink, step_size, epsilon, *average_rates = rates.unbind()
     gradient = (gradient * clip).nan_to_num_(0)  # a skipped step's clip is 0, which leaves only zeros and NaN
     exp_avg.lerp_(gradient, mean_rate)
     exp_avg_sq.lerp_(gradient.square_(), square_rate)
     weights.mul_(shrink).addcdiv_(exp_avg * -step_size, exp_avg_sq.sqrt().add_(epsilon))
     if minimum is not None:
         weights.clamp_(min=minimum)
-    ema.lerp_(weights, ema_rate)
+    for average, rate in zip(averages, average_rates, strict=True):
+        average.lerp_(weights, rate)

@@ -14,17 +14,15 @@ from torch import Tensor, nn
 
 from infra.engine.flat import Execution, FlatModel
 from infra.engine.graphs import BlockGraphs
-from infra.engine.optimizer import STATE_KEYS, AdamW, ShardOptimizer
+from infra.engine.optimizer import AdamW, ShardOptimizer
 from infra.launch.rank import Rank
-
-PARTS = ("raw", *STATE_KEYS)
 
 
 class State(NamedTuple):
     """All that training remembers, in host memory, and tied to neither rank count nor ZeRO stage."""
 
     parts: Mapping[str, Mapping[str, Tensor]]
-    """For each of PARTS, tensors by name. Buffers are among the weights, and moments that are left out are zero."""
+    """For "raw" and each of AdamW's `state_keys`, tensors by name. Moments that are left out are zero."""
     updates: int
 
 
@@ -68,7 +66,7 @@ class Engine[Batch]:
         weights = dict(model.named_parameters())
         for name, buffer in self._model.buffers_by_name().items():  # That step may have changed them.
             buffer.copy_(model.get_buffer(name))
-        self._restore(state or State({"raw": weights, "ema": weights}, updates=0))
+        self._restore(state or State(dict.fromkeys(("raw", *adamw.averages), weights), updates=0))
 
     @property
     def module(self) -> Any:
@@ -113,10 +111,12 @@ class Engine[Batch]:
         self._graphs.begin_pass()
         return self._engine(lambda model: self._loss(model, batch))
 
-    def gather(self, wanted: Sequence[str] = PARTS) -> State:
+    def gather(self, wanted: Sequence[str] = ()) -> State:
         """Copy the state, which only the leader receives. One flat parameter at a time is whole on a device."""
         utils = self._deepspeed.utils
-        parts: dict[str, dict[str, Tensor]] = {part: {} for part in wanted}
+        parts: dict[str, dict[str, Tensor]] = {
+            part: {} for part in wanted or ("raw", *self._optimizer.adamw.state_keys)
+        }
         for flat, layout, prefix in self._model.flats():
             for part, tensors in parts.items():
                 whole = (

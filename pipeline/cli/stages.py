@@ -45,7 +45,7 @@ class Encode(EncodeSettings, Extensible, Launched):
         def job() -> Job:
             from pipeline.stages.encode import Encode
 
-            out = self.out or site.latents_folder(source, settings.size, settings.split)
+            out = self.out or site.latents_folder(source, settings)
             return Encode.of(source, out, settings, self)
 
         self.launch_one(site, job)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from infra.errors import UserError, explain, is_users_mistake
 from infra.telemetry.terminal import say, table
@@ -24,11 +24,13 @@ class Export(Command):
     out: Annotated[AnyPath, POSITIONAL]
     """The new folder."""
     format: Literal["diffusers"] = "diffusers"
-    """A DiTPipeline, with its VAE and scheduler."""
+    """A pipeline with its VAE: diffusers' DiTPipeline, or for a flow model one whose code is in the folder."""
     step: PositiveInt | None = None
     """Which of a run's checkpoints. Default: the newest."""
     ema: bool = True
     """Use the EMA weights, not the raw ones."""
+    ema_width: PositiveFloat | None = None
+    """For a run with `posthoc_ema`: mix an EMA whose width is this share of the run."""
     heads: PositiveInt | None = None
     """For a file in the authors' format whose width is none of the paper's."""
     dry_run: bool = False
@@ -38,7 +40,8 @@ class Export(Command):
         from pipeline.folders.weights import fetched, identify
         from pipeline.stages.export import export
 
-        export(identify(fetched(self.model), self.step, self.ema, self.heads), self.out, self.dry_run)
+        weights = identify(fetched(self.model), self.step, self.ema, self.heads)
+        export(weights.with_ema_width(self.ema_width), self.out, self.dry_run)
 
 
 class Fetch(Recipe, Command):

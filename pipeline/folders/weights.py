@@ -1,7 +1,7 @@
 """Which weights a request means, fixed by their hash before any rank loads them."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -10,12 +10,14 @@ from dit.execution import Execution
 from dit.models.base import Transformer
 from dit.weights import native
 from dit.weights.hub import local_weights
-from dit.weights.loading import Loaded, load_weights
+from dit.weights.loading import Loaded, adopt, load_weights
 from dit.weights.native import Description
+from dit.weights.posthoc import Average, average_for
 from infra.errors import UserError
 from infra.storage.files import Location, local_copy
+from infra.telemetry.terminal import say
 from pipeline.folders.extensions import with_trusted
-from pipeline.identity.content import once_per_command, stamp_of
+from pipeline.identity.content import fingerprint, once_per_command, stamp_of
 from pipeline.identity.networks import find_tokenizer, find_vae
 
 
@@ -25,6 +27,22 @@ class Weights(NamedTuple):
     description: Description
     heads: int | None
     extensions: tuple[Extension, ...] = ()
+    average: Average[Location] | None = None
+    """A post-hoc EMA, which replaces the file's own weights."""
+
+    def with_ema_width(self, width: float | None) -> Self:
+        return self._replace(average=average_for(self.file, self.description, width)) if width else self
+
+    @property
+    def average_identity(self) -> str | None:
+        return self.average and fingerprint(self.average.width, [part.sha256 for part in self.average.parts])
+
+    def say_how_averaged(self) -> None:
+        if average := self.average:
+            say(
+                f"The EMA of width {average.width:g} is mixed from {len(average.parts)} saved averages. "
+                f"Its profile over the steps is {average.error:.1%} from the exact one."
+            )
 
     @property
     def named(self) -> dict[str, Any]:
@@ -47,6 +65,8 @@ class Weights(NamedTuple):
                 f"{self.file} does not match its checksum: it is damaged, or has changed since the work began. "
                 "Restore it, or choose another folder for new weights."
             )
+        if self.average:
+            adopt(loaded, self.average, local_copy)
         return loaded
 
 

@@ -9,12 +9,17 @@ _NAMES_OF_INPUTS = {
     "inputs.vae": ("vae",),
     "inputs.decoder": ("decoder",),
     "inputs.tokenizer": ("tokenizer",),
+    "inputs.teacher": ("train.teacher",),
+    "inputs.guide": ("guide_model", "guide_step"),
     "inputs.data": ("data.fingerprint", "data.tokenizer"),
 }
 """Where both sides know an input to be the same, it may be called anything. Where one does not know, these decide."""
 _HASHES = {
     "inputs.vae": "the VAE's weights or config differ",
     "inputs.decoder": "the decoder's files differ",
+    "inputs.teacher": "the teacher's weights or config differ",
+    "inputs.guide": "the guide's weights differ",
+    "inputs.average": "the snapshots that the EMA is mixed from differ",
     "inputs.tokenizer": "the tokenizer's files differ",
     "inputs.data": "the shards hold other data",
     "data.fingerprint": "the shards hold other data",

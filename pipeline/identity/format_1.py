@@ -15,10 +15,18 @@ _BEFORE_THEY_WERE_SETTINGS = {
     "model.network": None,
     "model.block": None,
     "train.auxiliary_losses": [],
+    "model.sprint": False,
+    "model.class_token": False,
+    "model.time_shift": 1.0,
+    "train.teacher": None,
+    "train.posthoc_ema": False,
     "train.times": "uniform",
     "train.direction_loss": False,
     "train.routing_share": 0.0,
     "initial_weights": None,
+    "crops": False,
+    "guide": "null-class",
+    "ema_width": None,
     "guidance_interval": [0.0, 1.0],
 }
 
@@ -34,10 +42,11 @@ def comparable(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 def kept_by_latents(stored: dict[str, Any] | None) -> dict[str, Any]:
-    """A shard that is made later must be like the others: with their scale, and with EXIF rotation ignored."""
-    if not (stored and began_in_it(stored)):
+    """A shard that is made later must be like the others: with their scale, and in format 1 with EXIF ignored."""
+    if not stored:
         return {}
-    return MARK | {"scale": stored["scale"], "upright": False, "vae_as_typed": _vae_as_typed(stored)}
+    scaled = {} if "shift" in stored else {"scale": stored["scale"], "shift": 0.0}  # Formats 1 and 2 only scaled.
+    return scaled | (MARK | {"upright": False, "vae_as_typed": _vae_as_typed(stored)} if began_in_it(stored) else {})
 
 
 def sizes_fingerprint(sizes: Iterable[int]) -> str:

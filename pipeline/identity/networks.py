@@ -6,8 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from dit.weights import teachers
 from dit.weights.hub import cached_folder
-from dit.weights.native import DIFFUSERS_WEIGHTS, LATENT_SCALE, Latents
+from dit.weights.latent_spaces import LatentSpace, cached_vae, latent_space
+from dit.weights.native import DIFFUSERS_WEIGHTS, Latents
 from infra.errors import UserError
 from infra.storage.files import Location
 from pipeline.identity.content import file_sha256, fingerprint, remembered, stamp_of
@@ -22,7 +24,7 @@ class KnownVAE(NamedTuple):
     identity: str
     encoder: str
     """A hash of the encoder. VAEs with the same encoder have the same latents, so their decoders are compatible."""
-    scale: float
+    space: LatentSpace
 
 
 def absolute_name(name: str) -> str:
@@ -53,15 +55,20 @@ def _find_again(name: str, near: Location, is_it: Callable[[str], bool]) -> str:
 
 
 def known_vae(name: str) -> KnownVAE | None:
-    if not (folder := cached_folder(name, "config.json", DIFFUSERS_WEIGHTS)):
+    if not (folder := cached_vae(name)):
         return None
     weights, config = folder / DIFFUSERS_WEIGHTS, _config(folder / "config.json")
     encoder = remembered(fingerprint("encoder", stamp_of(weights)), lambda: _encoder_of(weights))
-    return KnownVAE(fingerprint(file_sha256(weights), config), encoder, config.get("scaling_factor", LATENT_SCALE))
+    return KnownVAE(fingerprint(file_sha256(weights), config), encoder, latent_space(folder))
 
 
 def vae_identity(name: str) -> str | None:
     return known.identity if (known := known_vae(name)) else None
+
+
+def teacher_identity(name: str) -> str | None:
+    folder = cached_folder(name, "config.json", teachers.WEIGHTS_FILE)
+    return fingerprint(file_sha256(folder / teachers.WEIGHTS_FILE), config_identity(folder)) if folder else None
 
 
 def tokenizer_identity(name: str) -> str | None:

@@ -93,7 +93,9 @@ def _fitting_micro_batch(spec: TrainSpec, settings: TrainSettings, execution: Ex
         return values, sum(weight.numel() for weight in model.parameters()), model.workspace_bytes()
 
     values, parameters, workspace = counted_once(count, spec, execution.precision)
-    state = memory.state_bytes(parameters, machines.ranks, execution.zero, execution.dtype) + workspace
+    state = (
+        memory.state_bytes(parameters, machines.ranks, execution.zero, execution.dtype, settings.averages) + workspace
+    )
     budget = memory.activation_budget(machines.hardware, state)
     return memory.fitting_micro_batch(
         settings.global_batch // machines.ranks, values * execution.dtype.itemsize, budget

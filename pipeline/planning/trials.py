@@ -82,4 +82,10 @@ def to_train(
                 f"Step {evaluation.step:,} of {run} is to be sampled, but the run keeps no checkpoint of that step. "
                 "Change `sample.step` or `train.steps`, or for a new run give a `train.snapshot_every` that divides it."
             )
+        sample = evaluation.settings
+        if sample.ema_width and not train.posthoc_ema:
+            raise UserError("`sample.ema_width` needs `train.posthoc_ema`.")
+        is_self_guided = sample.guidance != 1 and sample.guide == "checkpoint" and not sample.guide_model
+        if is_self_guided and (step := sample.guide_step) and not (step < evaluation.step and will_exist(step)):
+            raise UserError(f"`guide_step` is {step:,}, but it must be a snapshot before step {evaluation.step:,}.")
     return Trial(name, recipe, data, run, wanted)

@@ -55,10 +55,16 @@ def draw(figure: Figure, runs: Sequence[str]) -> str:
             labels.append(printable(run if len(run) <= 28 else f"{run[:13]}…{run[-14:]}"))
             for point in paper:
                 axes.plot(*point, "x", color=colour, ms=8)
+        for name, hours, score in figure.published:
+            axes.plot(hours, score, "x", color="grey", ms=6)
+            axes.annotate(name, (hours, score), (4, 3), textcoords="offset points", color="grey", fontsize=7)
         del handles[_MOST_LEGEND_ROWS:], labels[_MOST_LEGEND_ROWS:]
         if any(series.paper for series in figure.series):
             handles.append(Line2D([], [], color="black", marker="x", linestyle=""))
             labels.append("the paper")
+        if figure.published:
+            handles.append(Line2D([], [], color="grey", marker="x", linestyle=""))
+            labels.append("published by others")
         if figure.log_x:
             axes.set_xscale("log")
             low, high = axes.get_xlim()

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from pipeline.results.measurements import History, Measurement
+from pipeline.results.paper import Published, published_like
 from pipeline.results.titles import sampler_title
 
 _POINTS_ON_A_CURVE = 300
@@ -18,8 +19,9 @@ _AXES = {
     "gpu_hours": "GPU-hours of training (on CPUs, hours of a rank)",
     "sampling_gflops": "Sampling compute for one image (Gflops)",
     "guidance": "Guidance scale",
+    "ema_width": "Width of the post-hoc EMA, as a share of the run",
 }
-_LINEAR_AXES = ("step", "guidance")
+_LINEAR_AXES = ("step", "guidance", "ema_width")
 
 
 class Series(NamedTuple):
@@ -35,6 +37,7 @@ class Figure(NamedTuple):
     series: list[Series]
     caption: str
     marked: bool = True
+    published: Sequence[Published] = ()
 
 
 def figures(histories: Sequence[History]) -> Iterator[Figure]:
@@ -56,7 +59,10 @@ def _image_figures(measurements: Sequence[Measurement], several_runs: bool) -> I
         yield _figure(curves, "step")
         if several_runs:
             yield _figure(curves, "training_gflops")
-        yield _figure(curves, "gpu_hours")
+    if timed := curves or _comparable(measurements, "gpu_hours", free="run") or _among_published(measurements):
+        yield _with_published(_figure(timed, "gpu_hours"), timed[0])
+    if mixed := _comparable([each for each in measurements if each.axes["ema_width"]], "ema_width", free="ema_width"):
+        yield _figure(mixed, "ema_width", free="ema_width")
     if across := _comparable(measurements, "gflops", free="run"):
         yield _figure(across, "parameters")
         yield from (_figure(across, "gflops", metric) for metric in across[0].score.values)
@@ -64,6 +70,18 @@ def _image_figures(measurements: Sequence[Measurement], several_runs: bool) -> I
         yield _figure(by_steps, "sampling_gflops", free="steps")
     if guided := _comparable(measurements, "guidance", free="guidance"):
         yield from (_figure(guided, "guidance", metric, free="guidance") for metric in guided[0].score.values)
+
+
+def _among_published(measurements: Sequence[Measurement]) -> list[Measurement]:
+    """Even one score is worth a figure, if published ones can stand beside it."""
+    return [each for each in measurements if published_like(each.run.settings or {}, each.score)][-1:]
+
+
+def _with_published(figure: Figure, like: Measurement) -> Figure:
+    if not (points := published_like(like.run.settings or {}, like.score)):
+        return figure
+    note = "The grey crosses are other people's published results on H100 or H800 cards, and were not reproduced."
+    return figure._replace(published=points, caption=f"{figure.caption} {note}")
 
 
 def _objective(history: History) -> str | None:
@@ -74,6 +92,8 @@ def _objective(history: History) -> str | None:
         terms += ["logit-normal"] * (train.get("times") == "logit-normal") + ["direction"] * bool(
             train.get("direction_loss")
         )
+    if train.get("teacher"):
+        terms += ["alignment"] * bool(train["alignment_weight"]) + ["class token"] * history.run.model.class_token  # type: ignore[union-attr]
     return ", ".join(filter(None, [*terms, *train.get("auxiliary_losses", ())])) or None
 
 
@@ -129,7 +149,7 @@ def _comparable(measurements: Sequence[Measurement], axis: str, free: str) -> li
         if free == "run" and measurement.run.settings:  # equally many images seen
             held["step"] = measurement.score.step * measurement.run.settings["train"]["global_batch"]
         if held["guidance"] == 1:  # how it would have been guided makes no difference
-            held |= {"guided_channels": None, "guidance_interval": None}
+            held |= dict.fromkeys(("guided_channels", "guidance_interval", "guide", "guide_model", "guide_step"))
         if held["sampler"] in ("ddpm", "euler"):  # Each objective has a default sampler of its own.
             held["sampler"] = None
         groups[repr(held)].append(measurement)

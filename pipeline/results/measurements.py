@@ -56,6 +56,7 @@ class Measurement:
         """Two scores compare only if these are equal, apart from the one that a figure varies."""
         sampling, record = self.score.sampling, self.score.record
         network = {"weights": sampling["weights"]["kind"], "sampled_in_fp8": sampling["precision"] == "fp8"}
+        network["ema_width"] = sampling.get("ema_width")
         for choice in sampling.get("components", {}).values():
             network["sampler_settings"] = json.dumps(choice["settings"])
         if self.score.is_text:
@@ -65,6 +66,9 @@ class Measurement:
         names = ("count", "size", "sampler", "steps", "guidance", "guided_channels", "decoder", "labels", "classes")
         return {name: sampling[name] for name in (*names, "seed")} | {
             "guidance_interval": guidance_interval(sampling),
+            "guide": sampling.get("guide", "null-class"),
+            "guide_model": sampling.get("guide_model"),
+            "guide_step": sampling.get("guide_step"),
             **network,
             "features": record["features"]["name"],
             "features_sha256": record["features"]["sha256"],
@@ -92,6 +96,7 @@ class Measurement:
             "gpu_hours": self.gpu_hours,
             "sampling_gflops": model.sampling_gflops(how, calls),
             "guidance": how.guidance,
+            "ema_width": how.ema_width or 0,
         }
 
     @property

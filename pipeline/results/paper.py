@@ -1,6 +1,6 @@
 """The papers' scores (DiT is arXiv 2212.09748), and whether one of ours was measured in the same way."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from dit.models.config import BLOCK_SWITCHES, PAPER_MODELS, DiTConfig
 from dit.models.langdit_config import LangDiTConfig
@@ -43,6 +43,23 @@ _SCORES: dict[tuple, dict[str, float]] = {
     ("XL/2", 512, 3_000_000, 50_000, 250, 1.5, 3, "ema"): {"fid": 3.04},
 }
 
+
+class Published(NamedTuple):
+    name: str
+    gpu_hours: float
+    fid: float
+
+
+# These are at 256 px after 80 epochs. REPA's and REG's hours are derived from their authors' step times.
+_UNGUIDED = (
+    Published("REG B/1", 59, 10.56),
+    Published("LightningDiT XL/1", 80, 5.14),
+    Published("SR-DiT B/1", 120, 3.49),
+    Published("REPA XL/2", 165, 7.9),
+    Published("REG XL/1", 297, 3.00),
+)
+_GUIDED = (Published("LightningDiT XL/1", 80, 2.11),)
+
 OPENWEBTEXT_DOCUMENTS = 8_013_769
 # (preset, training step, calls of the network), for the recipe langdit-owt
 _LANGDIT_SCORES = {
@@ -51,24 +68,45 @@ _LANGDIT_SCORES = {
 }
 
 
+def published_like(run_settings: dict[str, Any], score: StoredScore) -> tuple[Published, ...]:
+    """Return other people's results that are on the same scale: FID-50K on ImageNet at 256 px, guided or not."""
+    sampling = score.sampling
+    if (
+        _is_imagenet_fid(run_settings, score)
+        and sampling["count"] == 50_000
+        and DiTConfig(**run_settings["model"]).image_size == 256
+    ):
+        return _UNGUIDED if sampling["guidance"] == 1 else _GUIDED
+    return ()
+
+
+def _is_imagenet_fid(run_settings: dict[str, Any], score: StoredScore) -> bool:
+    reference = score.record["reference"]
+    return (
+        run_settings["data"]["images"] == IMAGENET_IMAGES
+        and score.record["features"]["name"] == "inception"
+        and reference["statistics"] == "stored"
+        and f"VIRTUAL_imagenet{DiTConfig(**run_settings['model']).image_size}"
+        in reference["location"].rpartition("/")[2]
+    )
+
+
 def paper_values(run_settings: dict[str, Any], score: StoredScore) -> dict[str, float]:
     """Empty unless the data, model, training, sampling, network and reference are all the paper's."""
     if score.is_text:
         return _langdit_values(run_settings, score)
-    sampling, reference, model = score.sampling, score.record["reference"], DiTConfig(**run_settings["model"])
+    sampling, model = score.sampling, DiTConfig(**run_settings["model"])
     same = (
-        run_settings["data"]["images"] == IMAGENET_IMAGES
+        _is_imagenet_fid(run_settings, score)
         and (model.classes, model.dropout) == (1000, 0)
         and _TRAINING.items() <= run_settings["train"].items()
-        and not any(getattr(model, switch) for switch in BLOCK_SWITCHES)
+        and not any(getattr(model, switch) for switch in (*BLOCK_SWITCHES, "sprint", "teacher_width"))
         and not any(run_settings["train"].get(name) for name in ("ema_ramp", "routing_share", "init_from"))
         and not (model.components or run_settings.get("components"))
         and guidance_interval(sampling) == (0, 1)
         and (sampling["sampler"], sampling["labels"], sampling["classes"]) == ("ddpm", "random", None)
         and sampling["weights"]["kind"] == "ema"
-        and score.record["features"]["name"] == "inception"
-        and reference["statistics"] == "stored"
-        and f"VIRTUAL_imagenet{model.image_size}" in reference["location"].rpartition("/")[2]
+        and not (sampling.get("ema_width") or sampling.get("guide", "null-class") != "null-class")
     )
     channels = None if sampling["guidance"] == 1 else sampling["guided_channels"]
     decoder = sampling["decoder"].removeprefix("stabilityai/sd-vae-ft-")

@@ -19,18 +19,25 @@ def title(key: str, count: int) -> str:
 
 
 def sampler_title(name: str) -> str:
-    return name.upper() if name in ("ddpm", "ddim") else name.title()
+    return name.upper() if name in ("ddpm", "ddim", "sde") else name.title()
 
 
 def describe_sampling(how: dict[str, Any]) -> str:
     """Describe the sampling settings that are stored with samples."""
-    sampler = sampler_title(how["sampler"])
+    steps = f"{how['steps']} {sampler_title(how['sampler'])} steps"
+    average = f", EMA width {how['ema_width']:g}" if how.get("ema_width") else ""
     if "temperature" in how:
-        return f"{how['steps']} {sampler} steps, temperature {how['temperature']:g}"
+        return f"{steps}, temperature {how['temperature']:g}{average}"
     guidance = f", guidance {how['guidance']:g} on {how['guided_channels']} channels"
+    if how.get("guide") == "path-drop":
+        guidance += " by path drop"
+    if how.get("guide") == "checkpoint":
+        guidance += " by " + " ".join(
+            filter(None, [how["guide_model"], how["guide_step"] and f"step {how['guide_step']:,}"])
+        )
     if (interval := guidance_interval(how)) != (0, 1):
         guidance += " from {:g} to {:g}".format(*interval)
-    return f"{how['steps']} {sampler} steps" + guidance * (how["guidance"] != 1)
+    return steps + guidance * (how["guidance"] != 1) + average
 
 
 def guidance_interval(how: dict[str, Any]) -> tuple[float, ...]:

@@ -16,6 +16,7 @@ from dit.models.autoencoder import autoencoder_of
 from dit.models.config import DiTConfig
 from dit.models.langdit_config import LangDiTConfig
 from dit.models.vae import VAE, Pending
+from dit.objectives.teaching.class_token import denoiser_of, state_shape
 from dit.randomness import RowRandom
 from dit.training import TrainSpec
 from infra.launch.launcher import Launcher
@@ -142,10 +143,10 @@ class ImageDenoiser(_ModelProbe):
 
     def inputs(self, random: RowRandom) -> tuple[Tensor, ...]:
         t = random.uniform("time").float()
-        return random.normal("x", self.config.latent_shape), t, random.integers("label", self.config.classes + 1)
+        return random.normal("x", state_shape(self.config)), t, random.integers("label", self.config.classes + 1)
 
     def _call(self, model: Any, *inputs: Tensor) -> dict[str, Tensor]:
-        return {"output of the model": model(*inputs)}
+        return {"output of the model": denoiser_of(model)(*inputs)}
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from dit.models.config import DiTConfig
 from dit.training import TrainSpec
 
 _MOST_BLOCKS = 8
@@ -13,7 +14,10 @@ _MOST_BLOCKS = 8
 def trial_spec(spec: TrainSpec) -> TrainSpec:
     """Our blocks are alike, so a few stand for all. Dropout's masks would differ between paths."""
     config = spec.config
-    depth = config.depth if config.components or spec.auxiliary_losses else min(config.depth, _MOST_BLOCKS)
+    names_blocks = isinstance(config, DiTConfig) and (config.sprint or config.teacher_width)
+    depth = (
+        config.depth if config.components or spec.auxiliary_losses or names_blocks else min(config.depth, _MOST_BLOCKS)
+    )
     return replace(spec, config=config.model_copy(update={"depth": depth, "dropout": 0.0}))
 
 

@@ -38,7 +38,8 @@ class TrainingTrial(Trial):
 
     @property
     def work(self) -> object:
-        return self.spec.config, self.spec.auxiliary_losses, self.settings.routing_share, self.settings.routing_blocks
+        shaping = {"routing_share", "routing_blocks", "teacher", "alignment_depths"}
+        return self.spec.config, self.spec.auxiliary_losses, self.settings.model_dump(include=shaping)
 
     def start(self, launcher: Launcher, on_rank: Callable[[Rank], list[float]]) -> list[list[float]]:
         return launcher.run_distributed(on_rank)
@@ -49,13 +50,19 @@ class TrainingTrial(Trial):
             settings = settings.model_copy(update={"routing_blocks": None})
         loss = partial(training_loss, routing=settings.routing_at(0, model.config))
         with self.dataset.batches(rank, _STEPS) as batches:
-            steps = [batch.split(paths[0].micro_batch)[:_MOST_MICRO_BATCHES] for batch in batches]
+            shortened = [batch.split(_MOST_MICRO_BATCHES * paths[0].micro_batch)[0] for batch in batches]
+
+        def steps(path: Execution) -> list[list[Batch]]:
+            """A teacher is compiled too, and a fault in it shows in the gradients."""
+            return [batch.split(path.micro_batch) for batch in map(self.dataset.teacher(rank, path), shortened)]
+
         with rank.process_group():
-            references = [self._reference(paths[0].plain(), model, loss, step, rank) for step in steps]
+            plain = paths[0].plain()
+            references = [self._reference(plain, model, loss, step, rank) for step in steps(plain)]
             seconds = []
             for path in paths:
                 with trying(path, rank):
-                    seconds.append(self._try(path, model, loss, steps, references, rank))
+                    seconds.append(self._try(path, model, loss, steps(path), references, rank))
             return seconds
 
     def _reference(

@@ -30,10 +30,12 @@ class Extensible(Settings):
     def added(self) -> dict[str, tuple[type[Component], Extension]]:
         """By name, return each component with its file. Of two files that use one name, the later wins."""
         found: dict[str, tuple[type[Component], Extension]] = {}
+        # A sampler may replace one of ours, as its samples record which file it is from.
+        ours = [_role(each) for each in built_in(Component) if each.kind != "sampler"] if self.extensions else []
         for file in self.extensions:
             names = [each.name for each in file.components()]
             for each in file.components():
-                if names.count(each.name) > 1 or _role(each) in map(_role, built_in(Component)):
+                if names.count(each.name) > 1 or _role(each) in ours:
                     raise UserError(f"{file.path}: the name `{each.name}` is taken. Give {each.__name__} another.")
                 found[each.name] = (each, file)
         return found
@@ -61,4 +63,4 @@ class Extensible(Settings):
 
 
 def _role(component: type[Component]) -> tuple:
-    return component.kind, component.name, getattr(component, "for_objective", None)
+    return component.kind, component.name

@@ -22,7 +22,7 @@ class Idle(NamedTuple):
 
 
 _ONLY_FOR = {
-    "images": ("reference", "encode", "fid", "train.label_dropout", "train.routing_share"),
+    "images": ("reference", "encode", "fid", "train.label_dropout", "train.routing_share", "train.teacher"),
     "text": ("tokenize", "genppl", "train.validate_every", "train.validation_batches"),
 }
 
@@ -63,9 +63,19 @@ def idle_by_switches(recipe: Recipe) -> list[Idle]:
     if is_calibrated is None:
         is_calibrated = switches_of(langdit.preset)["calibrate_shortcut"] and langdit.formulation != "plaid"
     calibration = ("langdit.calibrate_shortcut", *formulation)
-    guidance = ("sample.guidance_interval", "sample.guided_channels")
+    guidance = ("sample.guidance_interval", "sample.guided_channels", "sample.guide")
     routing = ("train.routing_blocks", "train.routing_until")
+    model, sample, sprint, teacher = recipe.model, recipe.sample, ("model.sprint",), ("train.teacher",)
+    alignment = ("train.alignment_depths", "train.projector_width")
+    guide = ("sample.guide_model", "sample.guide_step")
     rules = [
+        (not model.sprint, Idle(("model.dense_blocks", "model.path_drop"), "needs `sprint`", sprint)),
+        (model.sprint, Idle(("train.routing_blocks",), "is not for `sprint`, which has `dense_blocks`", sprint)),
+        (not train.teacher, Idle((*alignment, "train.alignment_weight"), "needs a `teacher`", teacher)),
+        (not train.alignment_weight, Idle(alignment, "needs an `alignment_weight`", ("train.alignment_weight",))),
+        (not model.class_token, Idle(("train.class_token_weight",), "needs `class_token`", ("model.class_token",))),
+        (sample.guide != "checkpoint", Idle(guide, "needs `guide: checkpoint`", ("sample.guide",))),
+        (sample.guide != "null-class", Idle(guidance[1:2], "is for `guide: null-class`", ("sample.guide",))),
         (not train.decay_steps, Idle(("train.final_learning_rate",), "needs `decay_steps`", ("train.decay_steps",))),
         (not train.routing_share, Idle(routing, "needs a `routing_share`", ("train.routing_share",))),
         (recipe.sample.guidance == 1, Idle(guidance, "needs a `guidance` other than 1", ("sample.guidance",), True)),

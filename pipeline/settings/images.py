@@ -35,7 +35,9 @@ class EncodeSettings(ExecutionSettings):
     unlabelled: bool = False
     """All images are of one class, whatever folders or labels they have."""
     vae: str = DEFAULT_VAE
-    """The VAE: a Hugging Face name, a folder, or an extension's autoencoder."""
+    """The autoencoder: the Hugging Face name or folder of one of diffusers', or an extension's."""
+    crops: bool = False
+    """Also store each image's pixels, which a teacher needs. They take 197 kB at 256 px."""
     precision: Literal["mixed", "fp32"] = "mixed"
     """Mixed is fp16 on a GPU, and bf16 convolutions on a CPU that has them."""
     shard_size: PositiveInt = 2048

@@ -1,4 +1,4 @@
-"""The sampling settings behind the tables of the DiT and LangDiT papers."""
+"""The sampling settings behind the papers' tables."""
 
 from typing import Any
 
@@ -10,15 +10,22 @@ _SHARED = {
     "guidance_interval": (0.0, 1.0),
     "labels": "random",
     "classes": None,
+    "guide": "null-class",
     "ema": True,
+    "ema_width": None,
 }
-_TEXT = {"count": 1024, "temperature": 1.0, "ema": True}
+_SDE = _SHARED | {"sampler": "sde", "count": 50_000, "steps": 250}
+_TEXT = {"count": 1024, "temperature": 1.0, "ema": True, "ema_width": None}
 
 PROTOCOLS: dict[ProtocolName, dict[str, Any]] = {
     "dit-scaling": _SHARED | {"count": 50_000, "steps": 250, "decoder": "mse"},
     "dit-sampling-compute": _SHARED | {"count": 10_000, "decoder": "mse"},
     "dit-unguided": _SHARED | {"count": 50_000, "steps": 250, "decoder": "ema"},
     "dit-guided": _SHARED | {"count": 50_000, "steps": 250, "decoder": "ema", "guidance": 1.5, "guided_channels": 3},
+    "repa-unguided": _SDE,
+    "repa-guided": _SDE | {"guidance": 1.8, "guidance_interval": (0.3, 1.0), "guided_channels": 4},
+    "reg-guided": _SDE | {"guidance": 2.3, "guidance_interval": (0.15, 1.0), "guided_channels": 4},
+    "sr-dit": _SDE | {"labels": "balanced"},
     "langdit-128": _TEXT | {"steps": 128},
     "langdit-1024": _TEXT | {"steps": 1024},
 }

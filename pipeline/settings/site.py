@@ -13,7 +13,7 @@ from infra.storage.files import Location
 from pipeline.settings.base import AnyPath, LocalPath, Settings, read_settings
 from pipeline.settings.images import EncodeSettings, FidSettings
 from pipeline.settings.sampling import SampleSettings
-from pipeline.settings.splits import SPLITS, Split
+from pipeline.settings.splits import SPLITS
 from pipeline.settings.text import EMBEDDED_PROSE, GenPPLSettings, TokenizeSettings
 from pipeline.settings.training import TrainSettings
 
@@ -94,10 +94,11 @@ class Site(Settings):
     fid: FidSettings = FidSettings()
     genppl: GenPPLSettings = GenPPLSettings()
 
-    def latents_folder(self, source: Location | None, size: int, split: Split | None = None) -> Location:
+    def latents_folder(self, source: Location | None, encode: EncodeSettings) -> Location:
         """Where `dit encode` writes and `dit train` reads when no folder is named. No source means ImageNet."""
-        name = _name_of(source, self.imagenet, "imagenet")
-        return self.data / (f"{name}-{size}" if split in (None, "train") else f"{name}-{split}-{size}")
+        split = [] if encode.split in (None, "train") else [encode.split]
+        crops = [Path(encode.vae).name, "crops"] if encode.crops else []
+        return self.data / "-".join([_name_of(source, self.imagenet, "imagenet"), *split, str(encode.size), *crops])
 
     def tokens_folder(self, source: Location | None, tokenizer: str) -> Location:
         """The same for `dit tokenize`. No source means OpenWebText."""

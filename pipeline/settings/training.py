@@ -9,7 +9,9 @@ from dit.components import Choice
 from dit.execution import Precision
 from dit.models.config import PAPER_MODELS, PIXELS_PER_LATENT, DiTArchitecture, DiTConfig, Routing
 from dit.objectives.flow.settings import FlowSettings
+from dit.objectives.teaching.settings import AlignmentSettings, ClassTokenSettings
 from dit.settings import Share
+from dit.weights import posthoc
 from infra.errors import UserError
 from pipeline.settings.base import AnyPath, validate
 from pipeline.settings.execution import ExecutionSettings
@@ -28,6 +30,8 @@ class ModelSettings(DiTArchitecture):
     """Side of a patch, in latent pixels."""
     classes: PositiveInt | None = None
     """The number of classes that the data must have. Default: whatever it has."""
+    time_shift: PositiveFloat | None = None
+    """Flow matching: shift the times toward noise. Default: by the latents' size, but 1 for 4 channels at stride 8."""
 
     @field_validator("name")
     @classmethod
@@ -37,7 +41,7 @@ class ModelSettings(DiTArchitecture):
         return name
 
     def config(
-        self, image_size: int, classes: int, components: Mapping[str, Choice] | None = None, **latents: int
+        self, image_size: int, classes: int, components: Mapping[str, Choice] | None = None, **defaults: Any
     ) -> DiTConfig:
         if self.classes not in (None, classes):
             raise UserError(
@@ -47,12 +51,12 @@ class ModelSettings(DiTArchitecture):
         values = PAPER_MODELS.get(self.name or "", {}) | self.model_dump(exclude={"name"}, exclude_none=True)
         if missing := [name for name in ("depth", "width", "heads", "patch") if name not in values]:
             raise UserError(f"The recipe needs `model.name`, such as XL/2, or else the model's {', '.join(missing)}.")
-        side = image_size // latents.get("stride", PIXELS_PER_LATENT)
+        side = image_size // defaults.get("stride", PIXELS_PER_LATENT)
         derived = {"latent_size": side, "classes": classes, "components": components or {}}
-        return validate(DiTConfig, values | derived | latents, "model")
+        return validate(DiTConfig, defaults | values | derived, "model")
 
 
-class TrainSettings(FlowSettings, ExecutionSettings):
+class TrainSettings(ClassTokenSettings, AlignmentSettings, FlowSettings, ExecutionSettings):
     steps: PositiveInt = 400_000
     """Train up to this step. A higher value extends a finished run."""
     global_batch: PositiveInt = 256
@@ -77,12 +81,16 @@ class TrainSettings(FlowSettings, ExecutionSettings):
     """The EMA averages about the last 1 / (1 - decay) steps, or in a shorter run all of them."""
     ema_ramp: bool = False
     """After update n the decay is at most (1 + n) / (10 + n), so that the EMA is mostly of the last tenth of a run."""
+    posthoc_ema: bool = False
+    """Keep two more averages in each snapshot, from which sampling can mix an EMA of any `ema_width`."""
     label_dropout: Annotated[float, Field(ge=0, le=1)] = 0.1
     """How often the null class replaces the label, which is what makes guidance possible."""
+    teacher: str | None = None
+    """Learn from this DINOv2's features: a Hugging Face name or a folder. The shards must hold the crops."""
     auxiliary_losses: tuple[str, ...] = ()
     """Extensions' losses, which are added to the objective's."""
     routing_share: Share = 0.0
-    """Token routing: the share of each image's tokens that skip the middle blocks in training."""
+    """The share of each image's tokens that skip the middle blocks in training, by TREAD's routing or by SPRINT."""
     routing_blocks: tuple[NonNegativeInt, PositiveInt] | None = None
     """They leave before the first of these blocks, from 0, and rejoin before the second. Default: 2, depth - 4."""
     routing_until: PositiveInt | None = None
@@ -116,6 +124,10 @@ class TrainSettings(FlowSettings, ExecutionSettings):
     score_every: PositiveInt | None = None
     """Steps between checkpoints that jobs of their own sample and score, by the recipe's `sample` and `fid`."""
 
+    @property
+    def averages(self) -> int:
+        return 1 + self.posthoc_ema * len(posthoc.WIDTHS)
+
     def check_routing(self, model: DiTConfig) -> None:
         if not self.routing_share:
             return
@@ -127,6 +139,8 @@ class TrainSettings(FlowSettings, ExecutionSettings):
                 f"Routed tokens would leave before block {blocks.start} and rejoin before block {blocks.stop}. "
                 f"Give `routing_blocks` as two rising numbers below the depth, {model.depth}."
             )
+        if model.value_residual and not blocks.start:
+            raise UserError("`value_residual` needs every token in the first block. Start `routing_blocks` at 1.")
         if not 0 < kept < model.tokens:
             raise UserError(
                 f"A `routing_share` of {self.routing_share:g} keeps {kept} of {model.tokens} tokens. Change it."
@@ -135,8 +149,8 @@ class TrainSettings(FlowSettings, ExecutionSettings):
     def routing_at(self, step: int, model: Any) -> Routing | None:
         if not self.routing_share or step >= (self.routing_until or step + 1):
             return None
-        blocks = self.routing_blocks or (2, model.depth - 4)
-        return Routing(range(*blocks), round(model.tokens * (1 - self.routing_share)))
+        blocks = model.middle_blocks if model.sprint else range(*self.routing_blocks or (2, model.depth - 4))
+        return Routing(blocks, round(model.tokens * (1 - self.routing_share)))
 
     def unseen_labels(self, present: Iterable[int], classes: int) -> tuple[int, ...]:
         """Return the labels that training never shows the model. The null label is the one after the classes."""

@@ -14,6 +14,9 @@ from pipeline.identity.content import fingerprint
 
 INDEX_ROW = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4"), ("label", "<i4")])
 """An index row has the position and checksum of an example's main tar member (its moments or PNG), and its label."""
+CROP_ROW = np.dtype([("crop_offset", "<u8"), ("crop_size", "<u4"), ("crop_crc32", "<u4")])
+"""In latent shards that hold the crops, each index row goes on with these."""
+CROP = "crop.npy"
 
 PAYLOADS: dict[Kind, str] = {"latents": "moments.npy", "tokens": "tokens.npy", "samples": "png", "texts": "tokens.npy"}
 VALIDATION = "validation"
@@ -33,6 +36,7 @@ class Example(NamedTuple):
     blocks: Sequence[tuple[int, int, int]] | None = None
     """The offset, size and label of each index row. By default, one row covers the whole payload."""
     tokens: int = 0
+    crop: bytes | None = None
 
 
 def shard_name(piece: int, prefix: str = "shard") -> str:
@@ -101,5 +105,5 @@ def read_in_order(folder: Location, manifest: ShardManifest) -> Iterator[dict]:
 
 
 def to_npy(array: np.ndarray) -> bytes:
-    np.save(buffer := io.BytesIO(), array)
+    np.save(buffer := io.BytesIO(), np.ascontiguousarray(array))
     return buffer.getvalue()

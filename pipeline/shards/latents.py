@@ -1,7 +1,10 @@
-"""Latent shards. Each example is `KEY.moments.npy`, a float16 array of shape (view, moment, 4, I, I).
+"""Latent shards. Each example is `KEY.moments.npy`, a float16 array of shape (view, moment, channel, I, I).
 
-The views are the image and its horizontal flip. The moments are the posterior's mean and std, already scaled.
+The views are the image and its horizontal flip. The moments are the posterior's mean and std, already normalised.
+For a teacher, `KEY.crop.npy` may hold the pixels of the first view, as uint8 (H, W, 3).
 """
+
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -21,15 +24,21 @@ def identity(shards: ShardManifest) -> str | None:
     if not all(content for content, _ in made_from):
         return None  # format 1 recorded no content hashes
     how = [settings[name] for name in ("size", "scale", "upright", "inputs")]
+    how += [settings["shift"]] if settings.get("shift") else []
     return fingerprint(settings["source"]["file_names"], settings["source"]["class_names"], how, made_from)
 
 
 def described(shards: ShardManifest) -> Latents:
-    return Latents(**{name: shards.settings.get(name) for name in ("vae", "encoder", "scale")})
+    return Latents(**{name: x for name, x in shards.settings.items() if name in ("vae", "encoder", "scale", "shift")})
 
 
-def example_bytes(size: int, channels: int = LATENT_CHANNELS, stride: int = PIXELS_PER_LATENT) -> int:
-    return VIEWS * MOMENTS * 2 * channels * (size // stride) ** 2 + _TAR_BYTES
+def shape_of(shards: ShardManifest) -> tuple[int, int]:
+    """Return the channels and the stride. Older shards record them only for an extension's autoencoder."""
+    return shards.settings.get("channels", LATENT_CHANNELS), shards.settings.get("stride", PIXELS_PER_LATENT)
+
+
+def example_bytes(size: int, channels: int, stride: int, *, crops: bool) -> int:
+    return VIEWS * MOMENTS * 2 * channels * (size // stride) ** 2 + crops * 3 * size**2 + _TAR_BYTES
 
 
 def to_payload(moments: np.ndarray) -> bytes:
@@ -37,9 +46,16 @@ def to_payload(moments: np.ndarray) -> bytes:
 
 
 def read_moments(reader: ShardReader, examples: np.ndarray, latent_shape: tuple[int, int, int]) -> np.ndarray:
-    """Return (example, view, moment, 4, I, I). The .npy header is skipped, as parsing it costs more than the read."""
-    moments = np.empty((len(examples), VIEWS, MOMENTS, *latent_shape), "<f2")
-    raw, size = moments.data.cast("B"), moments[0].nbytes
-    for row, payload in enumerate(reader.payloads(examples)):
+    return _filled(np.empty((len(examples), VIEWS, MOMENTS, *latent_shape), "<f2"), reader.payloads(examples))
+
+
+def read_crops(reader: ShardReader, examples: np.ndarray, size: int) -> np.ndarray:
+    return _filled(np.empty((len(examples), size, size, 3), np.uint8), reader.payloads(examples, "crop_"))
+
+
+def _filled(rows: np.ndarray, payloads: Iterable[bytes]) -> np.ndarray:
+    """The .npy header is skipped, as parsing it costs more than the read."""
+    raw, size = rows.data.cast("B"), rows[0].nbytes
+    for row, payload in enumerate(payloads):
         raw[row * size : (row + 1) * size] = memoryview(payload)[-size:]
-    return moments
+    return rows

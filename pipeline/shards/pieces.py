@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.recfunctions import merge_arrays
 
 from infra.background import prefetch
 from infra.errors import UserError
@@ -23,7 +24,17 @@ from infra.telemetry.terminal import progress
 from pipeline.folders.manifests import MANIFEST, FileRecord, verify_rewritten
 from pipeline.folders.output import RECEIPTS, Output, Share
 from pipeline.identity.content import remembered
-from pipeline.shards.format import INDEX_ROW, PAYLOADS, VALIDATION, Example, ShardManifest, index_name, shard_name
+from pipeline.shards.format import (
+    CROP,
+    CROP_ROW,
+    INDEX_ROW,
+    PAYLOADS,
+    VALIDATION,
+    Example,
+    ShardManifest,
+    index_name,
+    shard_name,
+)
 
 Guard = Lease | Share
 """A claim on the output folder. It is checked before each piece is stored."""
@@ -138,19 +149,26 @@ class Pieces:
         from webdataset import TarWriter
 
         name, member = self.name(piece), PAYLOADS[self.output.kind]
-        rows, tokens = [], 0
+        rows, crops, tokens = [], [], 0
         with atomic(self.folder / name) as file:
             # A fixed mtime makes the tar's bytes reproducible.
             with file.open("wb") as stream, TarWriter(stream, encoder=False, compress=False, mtime=0) as tar:
                 for example in examples:
                     tar.write(_members(example, member))
                     rows.append(_index_rows(example))
+                    crops += [(len(example.crop), zlib.crc32(example.crop))] if example.crop else []
                     tokens += example.tokens
             with tarfile.open(file) as written:
-                offsets = [info.offset_data for info in written if info.name.endswith(f".{member}")]
+                offsets, crop_offsets = (
+                    [info.offset_data for info in written.getmembers() if info.name.endswith(f".{suffix}")]
+                    for suffix in (member, CROP)
+                )
             for offset, own in zip(offsets, rows, strict=True):
                 own["offset"] += offset
             table = np.concatenate([np.empty(0, INDEX_ROW), *rows])
+            if crops:
+                own = np.array([(at, *crop) for at, crop in zip(crop_offsets, crops, strict=True)], CROP_ROW)
+                table = merge_arrays([table, own], flatten=True)
             text = {"tokens": tokens, "documents": int(table["label"].sum())} if tokens else {}
             shard = FileRecord.of(name, file, count=len(rows), **made_from(), **text)
             guard.check()
@@ -181,7 +199,8 @@ class Pieces:
 def _members(example: Example, main: str) -> dict[str, str | bytes]:
     others = {"cls": example.label, "txt": example.text}
     texts = {suffix: str(value).encode() for suffix, value in others.items() if value is not None}
-    return {"__key__": example.key, main: example.payload, **texts}
+    crop = {CROP: example.crop} if example.crop else {}
+    return {"__key__": example.key, main: example.payload, **texts, **crop}
 
 
 def _index_rows(example: Example) -> np.ndarray:

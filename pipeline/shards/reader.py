@@ -33,7 +33,7 @@ class ShardReader:
         indexes = list(prefetch(self._read_index, index_records, threads=8, depth=16))
         self._shards = [Original(folder / shard.name, shard.size, shard.sha256) for shard in shards]
         self._ends = np.cumsum([len(index) for index in indexes])
-        self._index = np.concatenate([np.empty(0, INDEX_ROW), *indexes])
+        self._index = np.concatenate([index for index in indexes if len(index)] or [np.empty(0, INDEX_ROW)])
         self._files = RangeReader()
         self._requests = None if isinstance(folder, Path) else ThreadPoolExecutor(_REQUESTS_AT_ONCE)
         self._staging: Staging | None = None
@@ -57,15 +57,16 @@ class ShardReader:
             gauges.show(staged_share=lambda: 1 - staging.copies.count(None) / len(staging.copies))
             yield staging
 
-    def payloads(self, examples: np.ndarray) -> Iterator[bytes]:
+    def payloads(self, examples: np.ndarray, prefix: str = "") -> Iterator[bytes]:
+        """Read each example's main member, or the one whose columns in the index begin with `prefix`."""
         shards = np.searchsorted(self._ends, examples, side="right").tolist()
-        rows = self._index[examples].tolist()
+        rows = self._index[examples][[prefix + column for column in ("offset", "size", "crc32")]].tolist()
         if self._requests and not (self._staging and all(self._staging.copies[shard] for shard in shards)):
             return self._requests.map(self._payload, shards, rows)
         return map(self._payload, shards, rows)
 
-    def _payload(self, shard: int, row: tuple[int, int, int, int]) -> bytes:
-        offset, size, crc32, _ = row
+    def _payload(self, shard: int, row: tuple[int, int, int]) -> bytes:
+        offset, size, crc32 = row
         if self._staging and (copy := self._staging.copies[shard]):
             with suppress(OSError):
                 if zlib.crc32(payload := self._files.read_once(copy, offset, size)) == crc32:

@@ -7,11 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from pydantic_core import to_jsonable_python
 
 from dit.components import Choice
 from dit.execution import Execution
-from dit.models.autoencoder import autoencoder_of, vae_folder
+from dit.models.autoencoder import Autoencoder, autoencoder_of
 from dit.models.vae import VAE, Pending, images_at_once
+from dit.weights.latent_spaces import LatentSpace, vae_folder
 from infra.background import BackgroundWorker, one_behind, prefetch
 from infra.compiled import CompiledCode
 from infra.errors import UserError
@@ -33,7 +35,7 @@ from pipeline.settings.extensions import Extensible
 from pipeline.settings.images import EncodeSettings
 from pipeline.settings.site import compiled_folder
 from pipeline.shards import latents
-from pipeline.shards.format import Example
+from pipeline.shards.format import Example, to_npy
 from pipeline.shards.pieces import Guard, Pieces, count_receipts
 from pipeline.sources.opening import open_source
 from pipeline.sources.pixels import Unreadable
@@ -80,9 +82,7 @@ class Encode(Job):
         if not choices:
             return cls(out=out, source=source, settings=settings, recorded=recorded)
         autoencoder, identity = autoencoder_of(typed, choices), choices[typed].identity
-        if settings.size % autoencoder.stride:
-            raise UserError(f"The size, {settings.size}, must be a multiple of {typed}'s stride, {autoencoder.stride}.")
-        recorded |= {name: getattr(autoencoder, name) for name in ("channels", "stride", "scale")}
+        recorded |= _space(autoencoder, settings)
         recorded |= {"encoder": identity, "components": {typed: choices[typed].model_dump()}} | inputs(vae=identity)
         extensions = Extensible(extensions=given.extensions, components=given.components)
         return cls(out=out, source=source, settings=settings, recorded=recorded, extensions=extensions)
@@ -112,7 +112,9 @@ class Encode(Job):
         self._check(pieces)
         todo = pieces.size_of(pieces.missing())
         autoencoder = autoencoder_of(settings.vae, self._choices)
-        needed = todo * latents.example_bytes(settings.size, autoencoder.channels, autoencoder.stride)
+        needed = todo * latents.example_bytes(
+            settings.size, autoencoder.channels, autoencoder.stride, crops=settings.crops
+        )
         pieces.output.check_space(needed, "encoding")
         hardware = machines.hardware
         mixed = settings.precision == "mixed" and (hardware.kind == "cuda" or hardware.has_fast_bf16)
@@ -136,7 +138,7 @@ class Encode(Job):
 
     def _pieces(self) -> Pieces:
         vae, kept = known_vae(self.settings.vae), format_1.kept_by_latents(stored_settings(self.out, "latents"))
-        known = {"scale": vae.scale, "encoder": vae.encoder} | inputs(vae=vae.identity) if vae else {}
+        known = _space(vae.space, self.settings) | {"encoder": vae.encoder} | inputs(vae=vae.identity) if vae else {}
         output = Output(self.out, "latents", known | self.recorded | kept, _MAY_CHANGE)
         return Pieces(output, len(self.source.entries), self.settings.shard_size)
 
@@ -165,6 +167,12 @@ class Encode(Job):
         say(f"{self.out} holds {manifest.count:,} images{left_out}.")
 
 
+def _space(space: Autoencoder | LatentSpace, settings: EncodeSettings) -> dict[str, Any]:
+    if settings.size % space.stride:
+        raise UserError(f"The size, {settings.size}, must be a multiple of {settings.vae}'s stride, {space.stride}.")
+    return {name: to_jsonable_python(getattr(space, name)) for name in LatentSpace._fields}
+
+
 def _sizes(source: Source, indices: range) -> str:
     return format_1.sizes_fingerprint(source.entries[index].size for index in indices)
 
@@ -183,13 +191,13 @@ class _Encoder:
         indices = [index for piece in mine for index in self.pieces.indices(piece)]
         if not settings.skip_unreadable and (unreadable := self.source.unreadable(indices, show=rank.is_leader)):
             raise _refusal(unreadable)
-        batch, scale = self.batch, self.pieces.output.settings["scale"]
-        choices = self.extensions.choices(settings.vae)
-        vae = VAE(settings.vae, scale, rank.device, execution, batch=settings.batch, choices=choices)
+        scale, shift = (self.pieces.output.settings[name] for name in ("scale", "shift"))
+        batch, choices = self.batch, self.extensions.choices(settings.vae)
+        vae = VAE(settings.vae, scale, rank.device, execution, shift=shift, batch=settings.batch, choices=choices)
         threads = _S3_REQUESTS_AT_ONCE if self.source.is_remote else min(rank.cores, 16)
         decoded = prefetch(self._decode, indices, threads=threads, depth=4 * batch + 16)
 
-        work = (settings.size, batch, execution)
+        work = (settings.vae, settings.size, batch, execution)
         compiled = CompiledCode(compiled_folder(), work, rank, enabled=execution.compile)
         with BackgroundWorker() as writer, rank.progress("Images", len(indices)) as advance:
             for piece in mine:
@@ -202,9 +210,8 @@ class _Encoder:
                         if image is None:
                             skipped.append(self.source.entries[index].name)
                         else:
-                            examples.append(
-                                Example(keys[index], self.source.entries[index].label, latents.to_payload(pair))
-                            )
+                            label, crop = self.source.entries[index].label, to_npy(image) if settings.crops else None
+                            examples.append(Example(keys[index], label, latents.to_payload(pair), crop=crop))
                     advance(len(group))
                 compiled.keep()
                 writer.start(partial(self.pieces.write, piece, examples, guard, partial(self._made_from, own, skipped)))

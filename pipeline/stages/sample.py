@@ -20,13 +20,15 @@ from infra.storage.lease import Lease
 from infra.telemetry.terminal import say
 from pipeline.folders.manifests import MANIFEST, FileRecord, verify
 from pipeline.folders.output import HOW_COMPUTED, Output, stored_settings
-from pipeline.folders.weights import Weights, identify, prepare_for_sampling
+from pipeline.folders.weights import Weights, fetched, identify, prepare_for_sampling
 from pipeline.identity.content import file_sha256
+from pipeline.identity.differences import inputs
 from pipeline.planning.costs import Cost
 from pipeline.planning.execution import check_precision, choose_fast_path, choose_precision
 from pipeline.results.titles import describe_sampling
 from pipeline.self_check.guard import SelfCheck
 from pipeline.self_check.inference import InferenceTrial
+from pipeline.settings.base import merge
 from pipeline.settings.extensions import Extensible
 from pipeline.settings.sampling import SampleSettings
 from pipeline.settings.site import compiled_folder
@@ -37,6 +39,7 @@ from pipeline.tasks import task_of
 from pipeline.tasks.base import Generator
 
 _MAY_CHANGE = ("weights.location", "protocol", "npz", *HOW_COMPUTED)
+_HOW_GUIDED = ("guided_channels", "guidance_interval", "guide", "guide_model", "guide_step")
 
 
 def pin_step(model: Location, out: Location, settings: SampleSettings) -> SampleSettings:
@@ -98,6 +101,7 @@ class Sample(Job):
         check = SelfCheck(settings, execution, machines, InferenceTrial(probes, len(pieces), self._weights.extensions))
         how = f"{describe_sampling(pieces.output.settings)}, {settings.precision}"
         work = f"Sampling {todo:,} {generator.noun} from {self._weights.file}: {how}."
+        self._weights.say_how_averaged()
         say(work if todo else f"Writing {' and '.join(generator.exports(settings))}.")
         return Plan(pieces.output.settings, partial(self._sample, check, precision, batch))
 
@@ -110,14 +114,29 @@ class Sample(Job):
 
     @cached_property
     def _weights(self) -> Weights:
-        return identify(
-            self.model, self.settings.step, self.settings.ema, self.settings.heads, self.extensions.extensions
-        )
+        settings = self.settings
+        weights = identify(self.model, settings.step, settings.ema, settings.heads, self.extensions.extensions)
+        return weights.with_ema_width(settings.ema_width)
+
+    @cached_property
+    def _guide(self) -> Weights | None:
+        settings = self.settings
+        if (
+            settings.guidance == 1
+            or settings.guide != "checkpoint"
+            or not (settings.guide_model or settings.guide_step)
+        ):
+            return None
+        model = fetched(settings.guide_model or self.model)
+        guide = identify(model, settings.guide_step, True, None, self.extensions.extensions)
+        if guide.sha256 == self._weights.sha256 and not settings.ema_width:
+            raise UserError(f"{guide.file} would guide itself, which does nothing. Give an earlier `guide_step`.")
+        return guide
 
     @property
     def generator(self) -> Generator:
         description, files = self._weights.description, {"extensions": self._weights.extensions}
-        return task_of(description.model).generator(description, self.extensions.model_copy(update=files))
+        return task_of(description.model).generator(description, self.extensions.model_copy(update=files), self._guide)
 
     def _resolve(self, default_precision: Precision) -> tuple[SampleSettings, Pieces]:
         """A folder that has samples keeps to their precision, whatever device goes on with it."""
@@ -130,8 +149,9 @@ class Sample(Job):
         }
         settings = generator.resolve(self.settings).model_copy(update=chosen)
         source = {"weights": weights.named, "model": weights.description.model.model_dump(mode="json")}
-        idle = ("guided_channels", "guidance_interval") if settings.guidance == 1 else ()
-        output = Output(self.out, generator.kind, generator.recorded(settings) | source, _MAY_CHANGE + idle)
+        idle = _HOW_GUIDED if settings.guidance == 1 else ()
+        recorded = merge(generator.recorded(settings), source, inputs(average=weights.average_identity))
+        output = Output(self.out, generator.kind, recorded, _MAY_CHANGE + idle)
         (pieces := Pieces(output, settings.count, settings.shard_size)).check()
         return settings, pieces
 
@@ -171,7 +191,7 @@ def _sample(
     device, mine, loaded = rank.device, rank.share(missing), weights.load()
     model = prepare_for_sampling(loaded.model, device, execution)
     make = generator.maker(model, generator.create_sampler(settings, loaded.objective.to(device)), settings, device)
-    work = (model.config, execution, batch, settings.guidance == 1)
+    work = (model.config, execution, batch, settings.guidance == 1, settings.guide)
     compiled = CompiledCode(compiled_folder(), work, rank, enabled=execution.compile)
     with BackgroundWorker() as writer, rank.progress("Samples", pieces.size_of(mine)) as advance:
         for piece in mine:

@@ -10,6 +10,7 @@ from dit.execution import Execution
 from dit.models.config import ModelConfig
 from dit.training import TrainSpec
 from dit.weights.native import Description, checkpoint_folder
+from dit.weights.teachers import teacher_folder
 from infra.errors import UserError
 from infra.launch.jobs import Job, Machines, Plan
 from infra.launch.launcher import Launcher
@@ -54,8 +55,9 @@ class Train(Job):
         return checkpoints.newest_step(self.out)
 
     def downloads(self) -> list:
-        initial = self.recipe.train.init_from
-        return [(find_weights, initial)] if initial and not self.progress() else []
+        initial, teacher = self.recipe.train.init_from, self.recipe.train.teacher
+        found: list = [(find_weights, initial)] if initial and not self.progress() else []
+        return found + ([(teacher_folder, teacher)] if teacher else [])
 
     def finished(self) -> str | None:
         step, settings = self.progress(), self.recipe.train
@@ -75,7 +77,7 @@ class Train(Job):
         step = self.progress()
         verify(self.data, dataset.shards.files, dataset.shards.remedy, checksum=False)
         whole = checkpoints.whole_at_once(settings, step, self.out)
-        output.check_space(whole * cost.checkpoint_bytes, "saving checkpoints")
+        output.check_space(whole * cost.checkpoint_bytes(settings), "saving checkpoints")
         say(_summary(dataset, cost, settings, execution, machines, step))
         if initial and not step:
             say(initial.summary)
@@ -203,7 +205,7 @@ def _summary(
     )
     if settings.routing_share:
         ends = (settings.routing_until or settings.steps) < settings.steps
-        summary += f" {settings.routing_share:.0%} of the tokens are routed"
+        summary += f" {settings.routing_share:.0%} of the tokens skip the middle blocks"
         summary += (
             f" until step {settings.routing_until:,}."
             if ends

@@ -15,7 +15,7 @@ from pipeline.sweeps.sweep import Member, Sweep
 from pipeline.tasks import task_of
 
 _FLOPS_PER_GFLOP = 2e9  # the paper counts a multiply-add as one
-_SAMPLING = {"count", "steps", "guidance", "guidance_interval", "temperature", "seed", "labels", "shard_size"}
+_SAMPLING = {"count", "steps", "guidance", "guidance_interval", "guide", "temperature", "seed", "labels", "shard_size"}
 
 
 class _Work(NamedTuple):
@@ -56,7 +56,7 @@ def _jobs(sweep: Sweep) -> Iterator[_Work]:
     for member in sweep.largest_first():
         trial, cost, train = member.trial, member.cost, member.trial.recipe.train
         if trial.trains:
-            stored = train.keep_checkpoints * cost.checkpoint_bytes + cost.snapshot_bytes(train, 0)
+            stored = train.keep_checkpoints * cost.checkpoint_bytes(train) + cost.snapshot_bytes(train, 0)
             is_done = _is_trained(member, (sweep.data / MANIFEST).is_file())
             yield _Work(f"train {trial.name}", cost.gflops, member.training_gflops, stored, is_done)
         for each in trial.evaluations:

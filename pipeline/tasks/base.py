@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dit.batch import Batch
 from dit.components import create
+from dit.execution import Execution
 from dit.objectives.base import Sampler, find_sampler
 from dit.training import TrainSpec
 from dit.weights.native import Description
@@ -21,6 +22,7 @@ from infra.launch.jobs import Job
 from infra.launch.rank import Rank
 from infra.storage.files import Location
 from pipeline.folders.manifests import MANIFEST, Kind
+from pipeline.folders.weights import Weights
 from pipeline.self_check.inference import Probe
 from pipeline.settings import protocols
 from pipeline.settings.extensions import Extensible
@@ -80,6 +82,10 @@ class Dataset(ABC):
         """On the device, turn what the shards store into what the objective takes."""
         return batch
 
+    def teacher(self, rank: Rank, execution: Execution) -> Callable[[Batch], Batch]:
+        """Return a function that adds a frozen network's features to a batch, if the run has a teacher."""
+        return lambda batch: batch
+
     def validation(self, rank: Rank) -> list[Batch]:
         return []
 
@@ -91,10 +97,12 @@ class Generator(ABC):
     kind: ClassVar[Kind]
     noun: ClassVar[str]
     defaults: ClassVar[dict[str, Any]] = {}
-    foreign: ClassVar[tuple[str, str, tuple[str, ...]]]
-    """The other task's name, the prefix of its protocols, and its settings."""
+    foreign: ClassVar[tuple[str, tuple[str, ...]]]
+    """The other task's name, and its settings."""
     description: Description
     extensions: Extensible
+    guide: Weights | None = None
+    """The weaker checkpoint that sampling pushes away from."""
 
     @property
     def config(self) -> Any:
@@ -108,8 +116,8 @@ class Generator(ABC):
 
     def check(self, settings: SampleSettings) -> None:
         """Refuse what this model cannot do."""
-        task, prefix, names = self.foreign
-        if settings.protocol and settings.protocol.startswith(prefix):
+        task, names = self.foreign
+        if settings.protocol and settings.protocol.startswith("langdit-") == (task == "text"):
             raise UserError(f"The protocol {settings.protocol} is for models of {task}, and this is not one.")
         for name in names:
             if getattr(settings, name) != SampleSettings.model_fields[name].default:

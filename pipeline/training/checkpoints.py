@@ -1,6 +1,6 @@
 """Saving, finding and pruning a run's checkpoints.
 
-The newest `keep_checkpoints` stay whole. Of an older one, only the EMA weights stay if it is a snapshot, else nothing.
+The newest `keep_checkpoints` stay whole. Of an older one, only the averages stay if it is a snapshot, else nothing.
 """
 
 import tempfile
@@ -16,9 +16,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from dit.weights import posthoc
 from dit.weights.native import METADATA_KEY, Description, checkpoint_folder, checkpoints
 from infra.background import prefetch
-from infra.engine.zero import PARTS, State
+from infra.engine.zero import State
 from infra.errors import Fault, UserError
 from infra.launch.jobs import folder_tag
 from infra.launch.rank import Rank
@@ -30,7 +31,9 @@ from pipeline.settings.training import TrainSettings
 from pipeline.training import ledger
 from pipeline.training.ledger import UNFINISHED
 
-_SNAPSHOT_FILE = "ema.safetensors"
+_EMA_FILE = "ema.safetensors"
+_SNAPSHOT_FILES = {_EMA_FILE, *(f"{part}.safetensors" for part in posthoc.WIDTHS)}
+_RESUME_FILES = {"raw.safetensors", "exp_avg.safetensors", "exp_avg_sq.safetensors"}
 _WEIGHT_KINDS: dict[str, Literal["ema", "raw"]] = {"ema": "ema", "raw": "raw"}
 
 
@@ -136,7 +139,7 @@ def check_belong(output: Output) -> None:
 def check_weights(run: Location, step: int) -> None:
     """Check only the EMA weights, and quickly. Only a resume needs the rest of the checkpoint."""
     folder = checkpoint_folder(run, step)
-    files = [file for file in read_manifest(folder).files if file.name == _SNAPSHOT_FILE]
+    files = [file for file in read_manifest(folder).files if file.name == _EMA_FILE]
     verify(folder, files, _remedy(folder), checksum=False)
     verify_rewritten(folder, files, _remedy(folder))
 
@@ -145,7 +148,7 @@ def check(run: Location, step: int) -> None:
     """A damaged checkpoint is an error, never a silent step back to an older one."""
     folder = checkpoint_folder(run, step)
     manifest = read_manifest(folder)
-    if len(manifest.files) < len(PARTS):
+    if not {file.name for file in manifest.files} >= _RESUME_FILES:
         raise UserError(f"{folder}, the newest checkpoint, keeps only EMA weights. Restore a whole one to resume.")
     verify(folder, manifest.files, _remedy(folder), checksum=isinstance(folder, Path))  # a download checks its own
 
@@ -157,7 +160,7 @@ def _remedy(folder: Location) -> str:
 
 def _whole(run: Location) -> list[int]:
     """The complete checkpoints that hold more than the EMA weights, oldest first."""
-    bulky = {file.parent for file in run.glob("checkpoints/step-*/*.safetensors") if file.name != _SNAPSHOT_FILE}
+    bulky = {file.parent for file in run.glob("checkpoints/step-*/*.safetensors") if file.name in _RESUME_FILES}
     return [step for step, folder in checkpoints(run).items() if folder in bulky]
 
 
@@ -185,7 +188,7 @@ def load(run: Location, step: int, rank: Rank) -> State:
 
 
 def _read(folder: Path, manifest: CheckpointManifest) -> State:
-    parts = {part: load_file(folder / f"{part}.safetensors") for part in PARTS}
+    parts = {Path(file.name).stem: load_file(folder / file.name) for file in manifest.files}
     parts["raw"] |= {f"objective.{name}": torch.tensor(x, dtype=torch.float64) for name, x in manifest.extra.items()}
     return State(parts, manifest.updates)
 
@@ -199,10 +202,9 @@ def prune(run: Location, keep: int) -> None:
             write_bytes(folder / UNFINISHED, b"")
             (folder / MANIFEST).unlink()
             continue
-        if len(manifest.files) > 1:
-            kept = [file for file in manifest.files if file.name == _SNAPSHOT_FILE]
+        if (kept := [file for file in manifest.files if file.name in _SNAPSHOT_FILES]) != manifest.files:
             manifest.model_copy(update={"files": kept}).write(folder)
-        for name in {f"{part}.safetensors" for part in PARTS} - {_SNAPSHOT_FILE}:
+        for name in _RESUME_FILES:
             (folder / name).unlink(missing_ok=True)
     marks: list[Location] = [*run.glob(f"checkpoints/step-*/{UNFINISHED}")]
     for mark in marks:
@@ -214,7 +216,7 @@ def prune(run: Location, keep: int) -> None:
 
 def _remove(folder: Location) -> None:
     """Remove only our own files. Whatever a user has put there stays."""
-    for name in (MANIFEST, *(f"{part}.safetensors" for part in PARTS), UNFINISHED):
+    for name in (MANIFEST, *_RESUME_FILES, *_SNAPSHOT_FILES, UNFINISHED):
         (folder / name).unlink(missing_ok=True)
     if isinstance(folder, Path):
         with suppress(OSError):

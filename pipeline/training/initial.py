@@ -16,7 +16,7 @@ from pipeline.identity.content import file_sha256
 from pipeline.identity.differences import differences, flatten
 from pipeline.training import ledger
 
-_MAY_DIFFER = {"classes", "latent_size", "length", "dropout"}
+_MAY_DIFFER = {"classes", "latent_size", "length", "dropout", "path_drop", "time_shift"}
 """Positions are tables that no model learns, so they simply reach further."""
 _CLASS_TABLE = "class_embedding.weight"
 
@@ -52,7 +52,12 @@ class Initial:
         theirs, ours = (flatten(each.model.model_dump(mode="json")) for each in (found, wanted))
         # An objective that derives from the one of the weights predicts the same thing.
         is_derived = issubclass(objective_of(wanted.model), objective_of(found.model))
-        if listed := "; ".join(differences(theirs, ours, [*_MAY_DIFFER, *["objective", "formulation"] * is_derived])):
+        free = [
+            *_MAY_DIFFER,
+            *["objective", "formulation"] * is_derived,
+            *["teacher_width"] * (not ours.get("class_token")),
+        ]
+        if listed := "; ".join(differences(theirs, ours, free)):
             raise UserError(f"{location} does not fit the recipe's model: {listed}. Change the recipe to match.")
         if (
             found.tokens

@@ -17,6 +17,7 @@ from dit.execution import Execution
 from dit.objectives.base import Terms
 from dit.randomness import derive_seed
 from dit.training import TrainSpec, blank_batch, losses_of, parameter_groups, training_loss
+from dit.weights import posthoc
 from dit.weights.native import Description
 from infra.background import BackgroundWorker
 from infra.compiled import CompiledCode
@@ -65,7 +66,9 @@ class Trainer:
 
     def train(self, rank: Rank) -> None:
         settings, steps, meters = self.settings, range(self.first_step, self.settings.steps), Meters(rank.device)
-        spared = 0 if isinstance(self.run, Path) else self.cost.checkpoint_bytes  # One for S3 needs the same disk.
+        spared = (
+            0 if isinstance(self.run, Path) else self.cost.checkpoint_bytes(settings)
+        )  # One for S3 needs the same disk.
         with (
             self.dataset.batches(rank, steps, self.scratch, spared) as batches,
             stop.deferred(),
@@ -74,13 +77,13 @@ class Trainer:
             BackgroundWorker() as saver,
         ):
             vote, pace = Vote(rank), self._pace(rank)
-            work = (self.spec.config, self.execution, settings.routing_share)
+            work = (self.spec.config, self.execution, settings.routing_share, settings.posthoc_ema)
             compiled = CompiledCode(compiled_folder(), work, rank, enabled=self.execution.compile)
-            engine = self._start_engine(rank, meters)
+            engine, teach = self._start_engine(rank, meters), self.dataset.teacher(rank, self.execution)
             monitor = Monitor(settings, log, meters, pace, self._validator(engine, rank))
 
             for step, batch in zip(steps, meters.waiting_for(batches), strict=True):
-                monitor.record(done := step + 1, self._step(engine, step, batch, rank, meters))
+                monitor.record(done := step + 1, self._step(engine, step, teach(batch), rank, meters))
                 compiled.keep()
                 saver.poll()
                 stopping = vote.anyone(stop.is_requested())
@@ -129,6 +132,9 @@ class Trainer:
             ema_decay=settings.ema_decay,
             ema_ramp=settings.ema_ramp,
             ema_corrected=not format_1.began_in_it(self.recorded.settings),
+            power_emas={
+                name: posthoc.exponent(width) for name, width in posthoc.WIDTHS.items() if settings.posthoc_ema
+            },
             groups={name: ParameterGroup(**options) for name, options in parameter_groups(model).items()},
         )
         blank = blank_batch(model, self.execution.micro_batch, settings.global_batch).to(rank.device)

@@ -3,7 +3,7 @@
 from huggingface_hub.constants import HF_HOME
 
 from dit.metrics import dinov2
-from dit.models.autoencoder import vae_folder
+from dit.weights.latent_spaces import vae_folder
 from pipeline.stages.genppl import fetch_scorer
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def test_each_image_has_its_own_even_choice_of_tokens():
 
 @pytest.mark.parametrize("changes", [FAST, {"objective": "flow"}, *({switch: True} for switch in BLOCK_SWITCHES)])
 def test_the_counts_of_parameters_and_gflops_equal_torchs(changes):
-    model, routing = random_model(**changes, width=60, heads=5, latent_size=8), Routing(range(2), 5)
+    model, routing = random_model(**changes, width=60, heads=5, latent_size=8), Routing(range(1, 3), 5)
     assert counting.parameters(model.config) == sum(map(torch.numel, model.parameters()))
     route = Route.draw(routing, 16, RowRandom(torch.arange(1)))
     for taken, gflops in ((None, counting.gflops(model.config)), (route, counting.gflops(model.config, routing))):

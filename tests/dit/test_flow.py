@@ -6,13 +6,17 @@ from functools import partial
 import pytest
 import torch
 
+from dit.models.config import DiTConfig
+from dit.objectives.base import Request
 from dit.objectives.ddpm.samplers import DDIM, Ancestral
 from dit.objectives.flow.loss import Flow
-from dit.objectives.flow.samplers import Euler, Heun
+from dit.objectives.flow.samplers import Euler, EulerMaruyama, Heun
 from dit.objectives.guidance import Guidance
+from dit.randomness import RowRandom
 from tests.support import image_batch, random_model, relative_error, sample_with
 
 WEIGHTS, MEANS, STDS = torch.tensor([[0.3, 0.7], [-2.0, 1.0], [0.5, 0.3]], dtype=torch.float64)
+CONFIG = DiTConfig(depth=1, width=4, heads=1, patch=1, objective="flow")
 
 
 def velocity(x, s, y):
@@ -40,6 +44,17 @@ def test_the_samplers_recover_the_mixtures_moments(sampler, steps):
         assert (x**power).mean().item() == pytest.approx((WEIGHTS @ moment).item(), rel=0.01, abs=0.005)
 
 
+@pytest.mark.parametrize(("sampler", "steps"), [(Euler, 500), (Heun, 50), (EulerMaruyama, 250)])
+@pytest.mark.parametrize("shift", [1, 2**0.5])
+def test_every_sampler_ends_at_the_mixture_with_and_without_a_time_shift(sampler, steps, shift):
+    """The largest gap between the two distribution functions would be about 0.006 by chance alone."""
+    request = Request(steps, RowRandom.of(torch.arange(1), "test"), torch.zeros(1), time_shift=shift)
+    x = sampler()(velocity, start := normal_quantiles(20_000), request).flatten()
+    levels = torch.special.ndtr((x.sort().values[:, None] - MEANS) / STDS) @ WEIGHTS
+    assert (levels - torch.special.ndtr(start.flatten())).abs().max() < 0.015
+    assert (x.diff() < -0.5).any() == (sampler is EulerMaruyama)  # Only noise lets paths cross.
+
+
 @pytest.mark.parametrize(("sampler", "order"), [(Euler, 1), (Heun, 2)])
 def test_the_error_falls_with_the_order_of_the_method(sampler, order):
     """In one dimension the flow keeps quantiles, so the exact end of every path is known."""
@@ -64,7 +79,7 @@ def test_the_true_velocity_minimises_the_loss():
     def model(x, s, y):
         return (1 + change[0]) * velocity(x, s, y).float() + change[1] + change[2] * x
 
-    draw(Flow(None), model)["loss"].backward()
+    draw(Flow(CONFIG), model)["loss"].backward()
     assert change.grad.abs().max() < 0.03
 
 
@@ -74,7 +89,7 @@ def test_times_have_their_distributions(logit_normal):
 
     seen = {}
     draw(
-        Flow(None, Flow.Settings(times="logit-normal" if logit_normal else "uniform")),
+        Flow(CONFIG, Flow.Settings(times="logit-normal" if logit_normal else "uniform")),
         lambda x, s, y: seen.update(s=s, y=y) or x,
     )
     assert stats.kstest(*((seen["s"].logit(), "norm") if logit_normal else (seen["s"], "uniform"))).pvalue > 0.01
@@ -83,7 +98,7 @@ def test_times_have_their_distributions(logit_normal):
 
 def test_the_direction_loss_is_across_channels_and_has_a_modest_gradient_at_zero():
     batch = image_batch(x0 := torch.randn(8, 4, 3, 3), torch.zeros(8, dtype=torch.int64))
-    target, loss = x0 - batch.random.normal("noise", (4, 3, 3)), Flow(None, Flow.Settings(direction_loss=True))
+    target, loss = x0 - batch.random.normal("noise", (4, 3, 3)), Flow(CONFIG, Flow.Settings(direction_loss=True))
     for factor, expected in ((1 + torch.rand(8, 1, 3, 3), 0), (-2, 2)):  # each position may have its own length
         terms = loss(lambda *_, factor=factor: factor * target, batch)
         assert (terms["direction"].item(), (terms["loss"] - terms["mse"]).item()) == pytest.approx(

@@ -130,10 +130,14 @@ def test_group_norm(with_bias, with_skip, dtype, tolerance):
         assert not plain.numel() or relative_error(ours, plain) < tolerance
 
 
-def test_the_vae_with_fused_norms_equals_diffusers(tmp_path):
+@pytest.mark.parametrize("coarsest", ["", "Attn"])
+def test_the_vae_with_fused_norms_equals_diffusers(coarsest):
     from diffusers import AutoencoderKL
 
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    blocks = {
+        "down_block_types": [*["DownEncoderBlock2D"] * 3, f"{coarsest}DownEncoderBlock2D"],
+        "up_block_types": [f"{coarsest}UpDecoderBlock2D", *["UpDecoderBlock2D"] * 3],
+    }
     AutoencoderKL(**blocks, block_out_channels=[8, 16, 16, 16], layers_per_block=2, norm_num_groups=2).save_pretrained(
         "vae"
     )

@@ -17,6 +17,7 @@ from dit.execution import Execution
 from dit.models.config import Routing
 from dit.models.routing import Route
 from dit.randomness import RowRandom
+from dit.training import training_loss
 from infra.engine import memory
 from infra.engine.flat import FlatBlock
 from infra.engine.optimizer import AdamW, ParameterGroup
@@ -25,7 +26,7 @@ from infra.errors import UserError
 from tests import imitation
 from tests.dit.toy import text_batch, text_loss, text_model
 from tests.infra.engines import RATE, Problem
-from tests.support import joined, launch, random_model, relative_error
+from tests.support import joined, launch, random_model, relative_error, taught_batch, taught_model
 
 BLOCKS = ("adaln-zero", "adaln", "cross-attention", "in-context")
 STAGES = (1, 2, 3)
@@ -159,6 +160,22 @@ def check_routing_and_its_end(rank):
                 state, (expected, _) = engine.gather(), problem.plain_training(adamw, steps=1)
                 if rank.is_leader:
                     assert relative_error(joined(state.parts["exp_avg"]), joined(expected["exp_avg"])) < 1e-5
+
+
+def check_the_speedrun(rank):
+    """The first block returns two tensors, and the losses read blocks of two lengths."""
+    problem = Problem(taught_model(path_drop=0.3), global_batch=8)
+    problem.loss = lambda model, batch: training_loss(model, taught_batch(model, batch[0]), Routing(range(1, 3), 4))
+    with pytest.MonkeyPatch.context() as patch:
+        imitation.graphs(patch)
+        for zero in STAGES:
+            for options in ({"cuda_graphs": zero < 3}, {"activation_checkpointing": True}):
+                assert problem.gradient_error(rank, zero=zero, dtype=FP32, micro_batch=2, **options) < 1e-5
+            assert problem.gradient_error(rank, zero=zero, dtype=BF16, micro_batch=2) < 0.02
+
+
+def test_the_speedruns_gradients_equal_the_plain_models_on_two_ranks():
+    on_ranks(2, check_the_speedrun)
 
 
 def check_collectives(rank):

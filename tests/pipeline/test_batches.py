@@ -118,7 +118,7 @@ def test_a_damaged_index_or_manifest_stops_the_job(dit, recipe, latents):
     assert "shard-00002.index.npy" in dit.refuses("train", recipe, data="data", out="run")
     os.truncate("data/manifest.json", 100)
     assert "manifest.json is damaged" in dit.refuses("train", recipe, data="data", out="run")
-    Path("data/manifest.json").write_text('{"format_version": 3}')
+    Path("data/manifest.json").write_text('{"format_version": 4}')
     assert "newer dit-suite" in dit.refuses("train", recipe, data="data", out="run")
 
 

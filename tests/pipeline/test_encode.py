@@ -38,7 +38,7 @@ def test_stock_webdataset_reads_the_shards_and_the_manifest_describes_them(laten
     assert [(example["__key__"], example["cls"]) for example in examples] == expected
     assert {(e["moments.npy"].dtype.name, e["moments.npy"].shape) for e in examples} == {("float16", (2, 2, 4, 4, 4))}
     assert (manifest["format_version"], manifest["count"], manifest["classes"]) == (
-        2,
+        3,
         30,
         ["class0", "class1", "class2"],
     )

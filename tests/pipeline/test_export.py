@@ -10,8 +10,13 @@ from safetensors.torch import load_file, save_file
 
 import dit as package
 from dit.errors import WeightsError
+from dit.models.vae import VAE
+from dit.objectives.base import Request
+from dit.objectives.flow.samplers import Euler
+from dit.objectives.guidance import Guidance, without_middle
+from dit.objectives.teaching.class_token import denoiser_of, latents_in
 from dit.weights.native import METADATA_KEY, Description
-from tests.support import FAST, FIXTURES, joined, random_model, read_shards, relative_error
+from tests.support import FAST, FIXTURES, joined, random_model, read_json, read_shards, relative_error
 
 WITHOUT_US = """
 import sys, torch
@@ -64,6 +69,39 @@ def test_the_diffusers_form_loads_and_samples_as_the_run_does(dit, exported, tra
     assert torch.equal(joined(package.load(exported / "transformer").state_dict()), expected)
 
 
+FLOW_WITHOUT_US = """
+import sys, torch
+sys.modules.update(dict.fromkeys(["dit", "infra", "pipeline"]))
+from diffusers import DiffusionPipeline
+pipe = DiffusionPipeline.from_pretrained("flow", trust_remote_code=True)
+options = {"guidance_scale": 5, "guidance_interval": (0.3, 1), "num_inference_steps": 4, "output_type": "np"}
+torch.save(torch.from_numpy(pipe([0, 2], path_drop=True, generator=torch.manual_seed(0), **options).images), "out")
+assert pipe.to(torch.bfloat16)([1], num_inference_steps=2).images[0].size == (32, 32)
+"""
+
+
+@pytest.mark.slow
+def test_diffusers_alone_samples_an_exported_flow_as_we_do(dit, speedrun, tiny_vae, monkeypatch):
+    dit.ok("export", speedrun, "flow", ema_width=0.15)
+    monkeypatch.setenv("HF_MODULES_CACHE", str(Path("modules").absolute()))
+    subprocess.run([sys.executable, "-c", FLOW_WITHOUT_US], check=True)
+    model, generator = package.load(speedrun, ema_width=0.15).requires_grad_(False), torch.manual_seed(0)
+    noise = torch.cat([torch.randn(2, size, generator=generator) for size in (64, 16)], dim=1)[..., None, None]
+    guidance = Guidance(5, 80, 3, (0.3, 1), without_middle(denoiser_of(model), 3))
+    state = Euler()(denoiser_of(model), noise, Request(4, None, torch.tensor([0, 2]), guidance, time_shift=1.5))
+    expected = VAE(str(tiny_vae), 0.18215, torch.device("cpu")).decode(latents_in(state, model.config)).result()
+    assert (255 * torch.load("out") - expected).abs().max() <= 1
+
+
+def test_an_exported_flow_moves_with_its_vae_and_samples_as_the_run_does(dit, speedrun):
+    dit.ok("export", speedrun, "flow")
+    Path("flow").rename("moved")
+    for model, out in ((speedrun, "a"), ("moved", "b")):
+        dit.ok("sample", model, out, count=2, steps=2)
+    assert all((a["png"] == b["png"]).all() for a, b in zip(read_shards("a"), read_shards("b"), strict=True))
+    assert read_json("b/manifest.json")["settings"]["decoder"] == str(Path("moved/vae").resolve())
+
+
 def test_fine_tuning_an_export_does_not_take_its_copy_of_the_vae_for_another(dit, exported, recipe, latents):
     said = dit.ok("train", recipe, data=latents, out="run", init_from=exported, dry_run=True).err
     assert ("Starting from" in said, "latents of" in said) == (True, False)
@@ -102,7 +140,7 @@ def test_a_hub_name_is_found_in_the_cache_and_a_mistyped_path_is_not_sent_there(
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        (FAST, "swiglu, rms_norm, qk_norm, rotary, flow matching"),
+        (FAST | {"objective": "ddpm"}, "swiglu, rms_norm, qk_norm, rotary"),
         ({"conditioning": "adaln"}, "adaln conditioning"),
         ({"classes": 1001}, "over 1000 classes"),
     ],

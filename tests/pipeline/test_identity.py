@@ -172,7 +172,7 @@ def test_the_papers_vaes_are_known_by_their_encoder_and_sdxls_has_its_own_scale(
 
     for name in PAPERS_VAES.values():
         AutoencoderKL.from_pretrained(name).half().save_pretrained("saved again")
-        assert known_vae(name)[1:] == known_vae("saved again")[1:] == (PAPERS_ENCODER, 0.18215)
+        assert known_vae(name)[1:] == known_vae("saved again")[1:] == (PAPERS_ENCODER, (4, 8, 0.18215, 0))
     encode(dit, vae="stabilityai/sdxl-vae")
     assert read_json("latents/manifest.json")["settings"]["scale"] == 0.13025
 

@@ -131,6 +131,24 @@ def test_the_papers_number_appears_only_under_its_protocol(dit, run, score, pape
     assert (f"70.00 [{paper}]" if paper else "70.00\n") in Page("one/report.html").text
 
 
+@pytest.mark.parametrize(
+    ("score", "names"),
+    [
+        ({}, {"SR-DiT B/1", "LightningDiT XL/1"}),
+        ({"sampling": {"guidance": 1.5}}, {"LightningDiT XL/1"}),
+        ({"sampling": {"count": 10_000}}, set()),
+        ({"features": {"name": "stand-in"}}, set()),
+    ],
+)
+def test_published_points_stand_only_beside_scores_on_their_scale_and_are_marked(dit, score, names):
+    write_run("one")
+    write_score("one", 4, **score)
+    drawn = list(figures([History.read(run) for run in find_runs(Path("one"))]))
+    assert {point.name for each in drawn for point in each.published} & {"SR-DiT B/1", "LightningDiT XL/1"} == names
+    dit.ok("report", "one")
+    assert ("other people's published results" in Page("one/report.html").text) == bool(names)
+
+
 def test_a_figure_never_mixes_protocols():
     for model, fid in (("S/2", 68), ("B/2", 43)):
         folder = f"sweep/{model[0]}"

@@ -144,7 +144,7 @@ def compiled_update_forgets_the_ema(patch):
     def change(function):
         if function.__name__ != "_update":
             return function
-        return lambda *tensors: function(*tensors[:4], tensors[4].clone(), *tensors[5:])
+        return lambda *tensors: function(*tensors[:-1], tensors[-1].clone())
 
     compiled_as(patch, change)
 

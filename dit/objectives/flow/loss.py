@@ -5,6 +5,7 @@ from torch.nn import functional as F
 from dit.batch import Batch
 from dit.objectives.base import Objective, Terms
 from dit.objectives.flow.settings import FlowSettings
+from dit.objectives.flow.time_shift import shifted
 from dit.objectives.guidance import Denoiser
 
 
@@ -14,7 +15,7 @@ class Flow(Objective, name="flow"):
     def forward(self, model: Denoiser, batch: Batch) -> Terms:
         x0, random = batch["latents"], batch.random
         s = random.uniform("time").float() if self.settings.times == "uniform" else random.normal("time", ()).sigmoid()
-        eps = random.normal("noise", x0.shape[1:])
+        s, eps = shifted(s, self.config.time_shift), random.normal("noise", x0.shape[1:])
         velocity, target = model(eps.lerp(x0, s.view(-1, 1, 1, 1)), s, batch["conditions"]), x0 - eps
         mse = F.mse_loss(velocity, target)
         if not self.settings.direction_loss:

@@ -1,4 +1,7 @@
-"""A batch has `latents`, their `labels`, and `conditions`: those labels with now and then the null one instead."""
+"""A batch has `latents`, their `labels`, and `conditions`: those labels with now and then the null one instead.
+
+With a teacher it also has the `pixels` that the latents were made from, and the teacher's `features` of them.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,12 +11,15 @@ import numpy as np
 import torch
 
 from dit.batch import Batch
+from dit.execution import Execution
+from dit.models.teacher import Teacher
 from dit.objectives.guidance import drop_labels
 from dit.weights.native import Description
 from infra.launch.rank import Rank
 from pipeline.identity import format_1
 from pipeline.identity.content import fingerprint
 from pipeline.identity.differences import inputs
+from pipeline.identity.networks import teacher_identity
 from pipeline.shards import latents
 from pipeline.shards.reader import ShardReader
 from pipeline.tasks.base import Dataset
@@ -29,7 +35,10 @@ class LatentDataset(Dataset):
     def recorded(self) -> dict[str, Any]:
         by_sizes = format_1.latents_fingerprint(self.shards.settings, self.shards.shards)
         data = {"location": str(self.folder.resolve()), "images": self.shards.count, "fingerprint": by_sizes}
-        return {"data": data} | inputs(data=latents.identity(self.shards))
+        teacher = self.recipe.train.teacher
+        return {"data": data} | inputs(
+            data=latents.identity(self.shards), teacher=teacher and teacher_identity(teacher)
+        )
 
     def describe(self) -> Description:
         labels = ShardReader(self.folder, self.shards).labels
@@ -49,6 +58,8 @@ class LatentDataset(Dataset):
                 "moments": torch.from_numpy(latents.read_moments(reader, examples, self.config.latent_shape)),
                 "labels": torch.from_numpy(reader.labels[examples].astype(np.int64)),
             }
+            if train.teacher:
+                data["crops"] = torch.from_numpy(latents.read_crops(reader, examples, self.config.image_size))
             return Batch.of(data, rank.index * len(examples), step, train.global_batch, "train", train.seed)
 
         return reader, read
@@ -56,8 +67,21 @@ class LatentDataset(Dataset):
     def _draw(self, batch: Batch) -> Batch:
         """Take one of the two views at random, and a fresh draw from its posterior."""
         random, moments = batch.random, batch["moments"]
-        rows = torch.arange(len(moments), device=moments.device)
-        mean, std = moments[rows, random.integers("view", latents.VIEWS)].float().unbind(1)
+        rows, views = torch.arange(len(moments), device=moments.device), random.integers("view", latents.VIEWS)
+        mean, std = moments[rows, views].float().unbind(1)
         conditions = drop_labels(batch["labels"], self.recipe.train.label_dropout, self.config.classes, random)
         drawn = {"latents": mean + std * random.normal("posterior", mean.shape[1:]), "conditions": conditions}
+        if self.recipe.train.teacher:
+            drawn["pixels"] = torch.where(views.view(-1, 1, 1, 1) == 1, batch["crops"].flip(2), batch["crops"])
         return replace(batch, tensors=batch.tensors | drawn)
+
+    def teacher(self, rank: Rank, execution: Execution) -> Callable[[Batch], Batch]:
+        if not (name := self.recipe.train.teacher):
+            return super().teacher(rank, execution)
+        teacher = Teacher(name, self.config.latent_size // self.config.patch, rank.device, execution)
+
+        def add_features(batch: Batch) -> Batch:
+            features = torch.cat([teacher(part) for part in batch["pixels"].split(execution.micro_batch)])
+            return replace(batch, tensors=batch.tensors | {"features": features})
+
+        return add_features

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dit.models.autoencoder import vae_folder
+from dit.weights.latent_spaces import vae_folder
 from dit.weights.native import Latents
 from infra.errors import UserError
 from infra.telemetry.terminal import say

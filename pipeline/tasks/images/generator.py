@@ -10,7 +10,7 @@ from dit.models.config import LATENT_CHANNELS, DiTConfig
 from dit.models.dit import DiT
 from dit.models.vae import VAE, Pending, vae_gflops
 from dit.objectives.base import Request, Sampler
-from dit.objectives.guidance import Guidance
+from dit.objectives.teaching.class_token import denoiser_of, latents_in, state_shape
 from dit.randomness import RowRandom
 from dit.weights.native import Description
 from infra.background import prefetch
@@ -24,18 +24,21 @@ from pipeline.shards import images
 from pipeline.shards.format import Example
 from pipeline.tasks.base import Download, Export, Generator, Maker
 from pipeline.tasks.images.decoders import choose_decoder, fetch_decoder, protocols_decoder, warn_if_foreign
+from pipeline.tasks.images.guides import check_guide, guidance_of
 
 _PNG_THREADS = 6
 _TOKENS_AT_ONCE = {"cuda": 16384, "cpu": 2048}
 
 
 class ImageGenerator(Generator):
-    kind, noun, foreign = "samples", "images", ("text", "langdit-", ("temperature", "length"))
+    kind, noun, foreign = "samples", "images", ("text", ("temperature", "length"))
 
     def check(self, settings: SampleSettings) -> None:
         super().check(settings)
         classes, unseen, wanted = self.config.classes, self.description.latents.unseen_labels, settings.classes or ()
-        if settings.guidance != 1 and classes in unseen:
+        if settings.guidance != 1:
+            check_guide(settings, self.description, self.guide)
+        if settings.guidance != 1 and settings.guide != "checkpoint" and classes in unseen:
             raise UserError(
                 "Guidance needs the null class, which a label dropout of 0 never trains. Use a guidance of 1."
             )
@@ -45,7 +48,9 @@ class ImageGenerator(Generator):
             raise UserError(f"--classes has {min(untrained)}, but this model is trained on no image of that class.")
 
     def resolve(self, settings: SampleSettings) -> SampleSettings:
-        is_papers = settings.guidance and self.config.channels == LATENT_CHANNELS
+        is_papers = (
+            settings.guidance and settings.guide == "null-class" and state_shape(self.config)[0] == LATENT_CHANNELS
+        )
         channels = settings.guided_channels if is_papers else self.config.channels
         return settings.model_copy(update={"decoder": self.download(settings)[1], "guided_channels": channels})
 
@@ -63,7 +68,7 @@ class ImageGenerator(Generator):
             own
             | super().recorded(settings)
             | {"size": self.config.image_size}
-            | inputs(decoder=vae_identity(str(settings.decoder)))
+            | inputs(decoder=vae_identity(str(settings.decoder)), guide=self.guide.sha256 if self.guide else None)
         )
 
     def warn(self, settings: SampleSettings) -> None:
@@ -89,23 +94,23 @@ class ImageGenerator(Generator):
         return max(1, _TOKENS_AT_ONCE[device_type] // self.config.patches)
 
     def probes(self, settings: SampleSettings, batch: int) -> tuple[Probe, ...]:
-        rows = batch if settings.guidance == 1 else 2 * batch
+        rows = 2 * batch if settings.guidance != 1 and settings.guide == "null-class" else batch
         decoder = Decoder(batch, str(settings.decoder), self.config.image_size, self.config.components)
         return ImageDenoiser(rows, self.config, settings.steps), decoder
 
     def maker(self, model: DiT, sampler: Sampler, settings: SampleSettings, device: torch.device) -> Maker:
-        scale, choices = self.description.latents.scale, self.config.components
-        vae = VAE(str(settings.decoder), scale, device, model.execution, choices=choices)
-        guidance = Guidance(
-            settings.guidance, settings.guided_channels, self.config.classes, settings.guidance_interval
+        config, space, denoiser = self.config, self.description.latents, denoiser_of(model)
+        vae = VAE(
+            str(settings.decoder), space.scale, device, model.execution, shift=space.shift, choices=config.components
         )
+        guidance = guidance_of(settings, model, self.guide, device)
 
         def make(rows: Tensor) -> Iterator[Example]:
             labels = choose_labels(settings, self.description, rows)
             random = RowRandom.of(rows.to(device), "sample", settings.seed)
-            request = Request(settings.steps, random, labels.to(device), guidance)
-            latents = sampler(model, random.normal("start", self.config.latent_shape), request)
-            return _examples(rows, labels, vae.decode(latents))
+            request = Request(settings.steps, random, labels.to(device), guidance, time_shift=config.time_shift)
+            state = sampler(denoiser, random.normal("start", state_shape(config)), request)
+            return _examples(rows, labels, vae.decode(latents_in(state, config)))
 
         return make
 

@@ -23,7 +23,18 @@ from pipeline.text.tokenizer import identity_of, load_tokenizer
 _TOKENS_AT_ONCE = {"cuda": 32768, "cpu": 2048}
 _PROTOCOL_LENGTH = 1024
 _BYTES_PER_TOKEN, _TAR_BYTES = 12, 4096
-_RECORDED = {"protocol", "count", "steps", "temperature", "length", "decoder", "seed", "precision", "shard_size"}
+_RECORDED = {
+    "ema_width",
+    "protocol",
+    "count",
+    "steps",
+    "temperature",
+    "length",
+    "decoder",
+    "seed",
+    "precision",
+    "shard_size",
+}
 
 
 def fetch_tokenizer(name: str) -> None:
@@ -32,7 +43,7 @@ def fetch_tokenizer(name: str) -> None:
 
 class TextGenerator(Generator):
     kind, noun, defaults = "texts", "texts", TEXT_DEFAULTS["sample"]
-    foreign = ("images", "dit-", ("guidance", "guidance_interval", "guided_channels", "labels", "classes", "npz"))
+    foreign = ("images", ("guidance", "guide", "guidance_interval", "guided_channels", "labels", "classes", "npz"))
 
     def resolve(self, settings: SampleSettings) -> SampleSettings:
         chosen = {"decoder": self.download(settings)[1], "length": settings.length or self.config.length}
