@@ -55,6 +55,10 @@ def _plain_training(spec: TrainSpec, settings: TrainSettings, steps: int) -> flo
     batch["latents"].normal_()
     batch["pixels"].random_(256)
 
+    def train() -> None:
+        for _ in range(steps):
+            step()
+
     def step() -> None:
         batch.tensors["features"] = teacher(batch["pixels"])
         with autocast():
@@ -64,4 +68,4 @@ def _plain_training(spec: TrainSpec, settings: TrainSettings, steps: int) -> flo
         optimizer.step()
         optimizer.zero_grad()
 
-    return rate(lambda: [step() for _ in range(steps)], steps * settings.global_batch)
+    return rate(train, steps * settings.global_batch)
