@@ -19,7 +19,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
 from benchmarks.inputs import random_dinov2
-from dit.weights.hub import limit_timeout
+from benchmarks.stand_in import write_stand_in
 from infra.launch import processes
 from pipeline.settings.base import merge
 from tests import forking, imitation
@@ -207,15 +207,7 @@ def trained(tmp_path_factory, recipe, latents):
 @pytest.fixture(scope="session")
 def stand_in(tmp_path_factory):
     """torchvision's Inception v3 in the shape of the 2015 network. Its scores are not FID."""
-    from huggingface_hub import hf_hub_download
-
-    limit_timeout()
-    weights = load_file(hf_hub_download("timm/inception_v3.tv_in1k", "model.safetensors"))
-    weights = {name: value for name, value in weights.items() if not name.startswith("AuxLogits")}
-    for name in ("fc.weight", "fc.bias"):
-        weights[name] = torch.cat([weights[name], torch.zeros_like(weights[name][:8])])
-    file = tmp_path_factory.mktemp("inception") / "stand-in.pth"
-    torch.save(weights, file)
+    write_stand_in(file := tmp_path_factory.mktemp("inception") / "stand-in.pth")
     return file
 
 
