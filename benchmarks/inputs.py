@@ -24,10 +24,10 @@ from pipeline.shards.tokens import to_example
 from pipeline.sources.opening import open_source
 
 
-def latent_shards(folder: Path, config: DiTConfig, count: int) -> Path:
+def latent_shards(folder: Path, config: DiTConfig, count: int, vae: str = DEFAULT_VAE) -> Path:
     settings = {
         "size": config.image_size,
-        "vae": DEFAULT_VAE,
+        "vae": vae,
         "scale": LATENT_SCALE,
         "source": {"file_names": "random"},
     }

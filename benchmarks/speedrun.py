@@ -32,7 +32,7 @@ def speedrun(case: Case, scratch: Path) -> Iterator[Row]:
     recipe = resolve(Site(), RECIPE, {"encode": {"size": size}, "train": {"teacher": teacher, "global_batch": batch}})
     task, data, run = task_of(recipe), scratch / "latents", scratch / "run"
     config = task.likely_config(recipe, data)
-    inputs.latent_shards(data, config, count=1024)
+    inputs.latent_shards(data, config, 1024, recipe.encode.vae)
     flags = ("--size", size, "--teacher", teacher, "--global-batch", batch, *case.fast_path, *case.precision)
     sides = both(
         partial(logged_rate, case, ("train", RECIPE, "--data", data, "--out", run, *flags), run, "images_per_second"),

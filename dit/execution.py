@@ -18,7 +18,7 @@ class Execution:
     """Use the Triton kernels in place of their plain definitions."""
     cuda_graphs: bool = False
     compile: bool = False
-    zero: int = 2
+    zero: int = 1
     micro_batch: int = 1
     accumulation: int = 1
     activation_checkpointing: bool = False

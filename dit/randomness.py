@@ -7,10 +7,13 @@ SplitMix64 (Steele, Lea and Flood, 2014), computed on int64 tensors, whose arith
 import hashlib
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import torch
 from torch import Tensor
+
+from dit.kernels.fusion import fused
 
 _GAMMA = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
@@ -27,10 +30,31 @@ def _top_bits(z: Tensor, count: int) -> Tensor:
 
 def splitmix64(seed: Tensor | int, index: Tensor) -> Tensor:
     """Return output number `index`, counted from 0, of the generator seeded with `seed`."""
-    z = (index + 1) * _GAMMA + seed
+    return _mix((index + 1) * _GAMMA + seed)
+
+
+def _mix(z: Tensor) -> Tensor:
     z = (z ^ _top_bits(z, 34)) * _MULTIPLIERS[0]
     z = (z ^ _top_bits(z, 37)) * _MULTIPLIERS[1]
     return z ^ _top_bits(z, 33)
+
+
+@lru_cache(maxsize=32)
+def _increments(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """As a table, they cannot be taken by a compiler for addresses, which it might compute in 32 bits."""
+    with torch.inference_mode(False):
+        return ((torch.arange(math.prod(shape), device=device) + 1) * _GAMMA).view(shape)
+
+
+@fused
+def _uniform(seeds: Tensor, increments: Tensor) -> Tensor:
+    bits = _mix(seeds.view(-1, *[1] * increments.ndim) + increments)
+    return (_top_bits(bits, 52).double() + 0.5) * 2**-52
+
+
+@fused
+def _normal(seeds: Tensor, increments: Tensor) -> Tensor:
+    return (math.sqrt(2) * torch.erfinv(2 * _uniform(seeds, increments) - 1)).float()
 
 
 @dataclass(frozen=True)
@@ -45,12 +69,10 @@ class RowRandom:
 
     def uniform(self, purpose: str, shape: tuple[int, ...] = ()) -> Tensor:
         """Return float64 values of shape (rows, *shape), strictly between 0 and 1."""
-        index = torch.arange(math.prod(shape), device=self.keys.device)
-        bits = splitmix64(self.keys[:, None] ^ derive_seed(purpose), index)
-        return ((_top_bits(bits, 52).double() + 0.5) * 2**-52).view(-1, *shape)
+        return _uniform(self.keys ^ derive_seed(purpose), _increments(tuple(shape), self.keys.device))
 
     def normal(self, purpose: str, shape: tuple[int, ...]) -> Tensor:
-        return (math.sqrt(2) * torch.erfinv(2 * self.uniform(purpose, shape) - 1)).float()
+        return _normal(self.keys ^ derive_seed(purpose), _increments(tuple(shape), self.keys.device))
 
     def integers(self, purpose: str, high: int) -> Tensor:
         return (self.uniform(purpose) * high).long()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dit.batch import Batch
 from dit.components import Choice, Extension, create, find
 from dit.errors import ComponentError
+from dit.kernels.fusion import fusing
 from dit.models.building import build
 from dit.models.config import DiTConfig, ModelConfig, Routing
 from dit.objectives.base import AuxiliaryLoss, GroupOptions, Loss, Terms, objective_of
@@ -61,13 +62,21 @@ def losses_of(model: Any) -> list[Loss]:
 
 
 def training_loss(model: Any, batch: Batch, routing: Routing | None = None) -> Terms:
+    with fusing(model.execution.compile):
+        return _checked(_terms(model, batch, routing))
+
+
+def _terms(model: Any, batch: Batch, routing: Routing | None) -> Terms:
     options, loss = model.training_options(batch.random, routing), model.objective
     if "route" in options:
         batch = replace(batch, tensors=batch.tensors | {"kept": options["route"].kept})
     for auxiliary in model.auxiliary_losses.values():
         loss = partial(auxiliary, loss)
     with model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | options), with_kwargs=True):
-        terms = loss(model, batch)
+        return loss(model, batch)
+
+
+def _checked(terms: Terms) -> Terms:
     if not isinstance(terms, dict) or "loss" not in terms or any(getattr(x, "ndim", 1) for x in terms.values()):
         raise ComponentError('A loss must return a dict of scalar tensors, with "loss" among them.')
     if taken := terms.keys() & _RESERVED:

@@ -1,6 +1,7 @@
 #!/usr/bin/env -S dit sweep
 # From flow matching to speedrun-b-256, an idea at a time, with unguided FID-50K every 20 epochs.
-# Trials share their shards, so all have the recipe's autoencoder. For its effect, run this again with --encode.vae.
+# Trials share their shards, so all have the recipe's autoencoder. To see its effect at the same 256 tokens, add
+# --encode.vae stabilityai/sd-vae-ft-ema --model.patch 2 --out runs/speedrun-sd
 base: speedrun-b-256
 
 train:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dit.components import find
+from dit.kernels.fusion import fused
 from dit.kernels.residual_norm import modulate
 from dit.models.base import Transformer
 from dit.models.blocks import Block, BlockSpec
@@ -94,23 +95,30 @@ class DiT(Transformer, name="dit"):
         config, blocks = self.config, list(self.blocks)
         if config.class_token != (class_token is not None):
             raise TypeError(f"This model takes {'a' if config.class_token else 'no'} `class_token`.")
-        time, label = self.time_embedding(t), self.class_embedding(y)
-        condition = time + label if self.head.modulated else torch.stack([time, label], dim=1)
-        h = (self.patch_embedding(to_patches(x, config.patch)) + self.positions).to(condition.dtype)
-        if config.conditioning == "in-context":
-            h = torch.cat([h, condition], dim=1)
-        if class_token is not None:
-            h = self.class_token.prepend(class_token, h)
-        stream = Stream(h, condition, rotation=self.rotation)
+        stream = Stream(*self._embed(x, t, self.class_embedding(y), class_token), rotation=self.rotation)
         if config.sprint:
             stream = self.sprint(blocks, stream, route, path_drop)
         else:
             stream = tread(blocks, stream, route) if route else stream.through(blocks)
-        patches = stream.h.narrow(1, int(config.class_token), config.patches)
+        return self._predict(stream.h, stream.condition)
+
+    @fused
+    def _embed(self, x: Tensor, t: Tensor, label: Tensor, class_token: Tensor | None) -> tuple[Tensor, Tensor]:
+        config, time = self.config, self.time_embedding(t)
+        condition = time + label if self.head.modulated else torch.stack([time, label], dim=1)
+        h = (self.patch_embedding(to_patches(x, config.patch)) + self.positions).to(condition.dtype)
+        if config.conditioning == "in-context":
+            h = torch.cat([h, condition], dim=1)
+        return h if class_token is None else self.class_token.prepend(class_token, h), condition
+
+    @fused
+    def _predict(self, h: Tensor, condition: Tensor) -> Any:
+        config = self.config
+        patches = h.narrow(1, int(config.class_token), config.patches)
         image = from_patches(self.head(patches, condition), config.patch, config.latent_size)
-        if class_token is None:
+        if not config.class_token:
             return image
-        return image, self.class_token.out(self.head.normalise(stream.h[:, :1], condition)[:, 0])
+        return image, self.class_token.out(self.head.normalise(h[:, :1], condition)[:, 0])
 
     def training_options(self, random: RowRandom, routing: Routing | None) -> dict[str, Any]:
         config = self.config

@@ -1,13 +1,14 @@
 """LangDiT denoises token embeddings. With its six switches off it is LangFlow's network (arXiv 2604.11748)."""
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dit.kernels.fusion import fused
 from dit.kernels.residual_norm import modulate
 from dit.models.base import Transformer
 from dit.models.blocks import Block, BlockSpec
@@ -19,6 +20,7 @@ from dit.models.schedules import GumbelSchedule, MonotoneSchedule, alpha_sigma
 
 PLAID_LEVEL_FEATURES = 64
 _BYTES_PER_LOGIT = 16
+_rotation = lru_cache(maxsize=8)(torch.inference_mode(False)(rotation))
 
 
 class LangFlowInput(nn.Module):
@@ -108,22 +110,31 @@ class LangDiT(Transformer):
         self, z: Tensor, gamma: Tensor, self_cond: Tensor | None, vocabulary: Vocabulary, warmup: Tensor | float = 1.0
     ) -> Logits:
         """`warmup` is r, the share of the shortcut that is let through."""
-        config, gamma = self.config, gamma.double()
-        condition = self.time_embedding(gamma)
-        h = self.input(z, gamma, torch.zeros_like(z) if self_cond is None else self_cond).to(condition.dtype)
-        angles = rotation(z.shape[1], config.width // config.heads, z.device)
+        h, condition = self._embed(z, gamma, self_cond)
+        angles = _rotation(z.shape[1], self.config.width // self.config.heads, z.device)
         for block in self.blocks:
             h = block(h, condition, angles)
-        features = self.head(h, condition)
+        return Logits(vocabulary, *self._features_and_shortcut(h, condition, z, gamma, warmup))
 
+    @fused
+    def _embed(self, z: Tensor, gamma: Tensor, self_cond: Tensor | None) -> tuple[Tensor, Tensor]:
+        condition = self.time_embedding(gamma := gamma.double())
+        h = self.input(z, gamma, torch.zeros_like(z) if self_cond is None else self_cond)
+        return h.to(condition.dtype), condition
+
+    @fused
+    def _features_and_shortcut(
+        self, h: Tensor, condition: Tensor, z: Tensor, gamma: Tensor, warmup: Tensor | float
+    ) -> tuple[Tensor, Tensor | None]:
+        features, gamma = self.head(h, condition), gamma.double()
         # alpha / sigma^2 z C^T is ln Normal(z; alpha C_v, sigma^2) up to a constant, so the network adds only context.
         coefficient = warmup * ((F.softplus(-gamma) - gamma) / 2).exp()
         if self.calibration:
             coefficient = coefficient * self.calibration(condition)
         shortcut = coefficient.float().view(-1, 1, 1) * z
         if self.joins_shortcut:
-            return Logits(vocabulary, torch.cat([features, shortcut.to(features.dtype)], dim=-1))
-        return Logits(vocabulary, features, shortcut)
+            return torch.cat([features, shortcut.to(features.dtype)], dim=-1), None
+        return features, shortcut
 
     def codes(self, tokens: Tensor) -> Tensor:
         """Return C[x]. Its gradient always reaches the embedding."""
@@ -150,6 +161,7 @@ class LangDiT(Transformer):
         """Near 4.7, bf16 moves in steps of 0.03, in which no schedule could learn."""
         return [f"schedule.{name}" for name, _ in self.schedule.named_parameters()]
 
+    @fused
     def _on_sphere(self, rows: Tensor) -> Tensor:
         return self.config.radius * F.normalize(rows.float(), dim=-1)
 

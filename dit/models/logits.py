@@ -6,7 +6,6 @@ For a batch of 32 x 1024 tokens and 151,936 words they would be 20 GB.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, Self
 
 import torch
@@ -16,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dit.execution import Execution
 from dit.kernels.cross_entropy import ChunkedCrossEntropy
+from dit.kernels.fusion import compiled, fused
 from dit.kernels.vocabulary import KERNELS, grad_and_surprisal, softmax, softmax_and_entropy
 
 LOGITS_AT_ONCE = {"cuda": 400_000_000, "cpu": 32_000_000, "meta": 2**62}
@@ -32,20 +32,21 @@ class Vocabulary:
     matrix: Tensor
     bias: Tensor
     codebook: Tensor
-    trained_columns: int
+    sources: tuple[Tensor, ...]
+    """What `bias` and the trained columns of `matrix` were made from."""
     execution: Execution
 
     @classmethod
     def of(cls, weight: Tensor, bias: Tensor, codebook: Tensor, *, joined: bool, execution: Execution) -> Self:
         """`joined` makes one matmul of two, [h ; coefficient z] [W ; C]^T, with the shortcut in the weights' type."""
-        size, width = weight.shape
+        size, sources = len(weight), [bias, weight]
         padding = -size % _ALIGNMENT
         if joined:
             codebook = codebook.to(weight.dtype)
-            width += codebook.shape[1] * codebook.requires_grad
+            sources += [codebook] * codebook.requires_grad
             weight = torch.cat([weight, codebook], dim=1)
         matrix, codebook = (F.pad(rows, (0, 0, 0, padding)) for rows in (weight, codebook))
-        return cls(size, matrix, F.pad(bias, (0, padding), value=_IMPOSSIBLE), codebook, width, execution)
+        return cls(size, matrix, F.pad(bias, (0, padding), value=_IMPOSSIBLE), codebook, tuple(sources), execution)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Logits:
     def gated_estimate(self) -> Tensor:
         """xhat times 1 - entropy / ln V, so that a guess counts for as much as it is sure."""
         estimate, entropy = self._by_chunks(_estimate_and_entropy, constants=(self._kernel(softmax_and_entropy),))
-        return estimate * (1 - entropy / math.log(self.vocabulary.size)).clamp(0, 1)[..., None]
+        return _gated(estimate, entropy, self.vocabulary.size)
 
     def surprisal_and_estimate(self, tokens: Tensor) -> tuple[Tensor, ...]:
         """-ln p[token] and xhat."""
@@ -84,10 +85,9 @@ class Logits:
         if self.shortcut is not None or not torch.is_grad_enabled():
             (surprisal,) = self._by_chunks(_surprisal, tokens)
             return surprisal.mean(), surprisal.detach()
-        kernel = _compiled(grad_and_surprisal) if vocabulary.execution.compile else grad_and_surprisal
-        kernel = KERNELS[grad_and_surprisal] if vocabulary.execution.kernels else kernel
-        inputs = (self.features.flatten(0, 1), vocabulary.matrix, vocabulary.bias, tokens.flatten())
-        mean, surprisal = ChunkedCrossEntropy.apply(*inputs, vocabulary.trained_columns, self._chunk_tokens, kernel)
+        kernel = KERNELS[grad_and_surprisal] if vocabulary.execution.kernels else grad_and_surprisal
+        inputs = (self.features.flatten(0, 1), vocabulary.matrix.detach(), vocabulary.bias.detach(), tokens.flatten())
+        mean, surprisal = ChunkedCrossEntropy.apply(*inputs, self._chunk_tokens, kernel, *vocabulary.sources)
         return mean, surprisal.view(tokens.shape)
 
     def sparing_codebook(self, rows: Tensor) -> Self:
@@ -104,7 +104,7 @@ class Logits:
         """Unless there are few logits in all, a backward pass makes each chunk's again."""
         vocabulary, shape = self.vocabulary, self.features.shape[:2]
         weights = (vocabulary.matrix, vocabulary.bias, vocabulary.codebook)
-        run: Callable = _compiled(_reduce_chunk) if vocabulary.execution.compile else _reduce_chunk
+        run: Callable = compiled(_reduce_chunk) if vocabulary.execution.compile else _reduce_chunk
         by_token = [
             x if x is None else x.flatten(0, 1) for x in (self.features, self.shortcut, self.trains_codebook, tokens)
         ]
@@ -118,14 +118,9 @@ class Logits:
                 results.append(checkpoint(run, *arguments, use_reentrant=False, preserve_rng_state=False))
             else:
                 results.append(run(*arguments))
-        return tuple(torch.cat(parts).unflatten(0, shape) for parts in zip(*results, strict=True))
-
-
-@cache
-def _compiled(function: Callable) -> Callable:
-    # Each reduction has a full and a last chunk, with and without gradients: more than the default of 8.
-    torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
-    return torch.compile(function, dynamic=False)
+        return tuple(
+            (torch.cat(parts) if count > 1 else parts[0]).unflatten(0, shape) for parts in zip(*results, strict=True)
+        )
 
 
 def _reduce_chunk(
@@ -147,6 +142,11 @@ def _reduce_chunk(
     twins, live = torch.cat([codebook, codebook.detach()], dim=1), trains_codebook[:, None]
     logits = logits.float().addmm(torch.cat([shortcut * live, shortcut * ~live], dim=1), twins.T)
     return reduce(logits, lambda p: torch.where(live, *(p @ twins).chunk(2, dim=1)), tokens, *constants)
+
+
+@fused
+def _gated(estimate: Tensor, entropy: Tensor, words: int) -> Tensor:
+    return estimate * (1 - entropy / math.log(words)).clamp(0, 1)[..., None]
 
 
 def _identity(logits: Tensor, *_: Any) -> tuple[Tensor]:

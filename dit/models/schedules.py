@@ -4,10 +4,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dit.kernels.fusion import fused
+
 QUANTILE_CUTOFF = 1e-5
 PLAID_SCHEDULE_UNITS = 1024
 
 
+@fused
 def alpha_sigma(gamma: Tensor) -> tuple[Tensor, Tensor]:
     """Return the factors of z = alpha x + sigma eps, shaped to multiply (batch, length, features)."""
     gamma = gamma.view(-1, 1, 1)
@@ -21,6 +24,7 @@ class GumbelSchedule(nn.Module):
         super().__init__()
         self.location, self.scale, self.entropy = (nn.Parameter(torch.tensor(x)) for x in (location, scale, entropy))
 
+    @fused
     def level(self, quantile: Tensor) -> Tensor:
         """Q(q) = mu - beta ln(-ln q), in float64. It is a constant: a live one would drift towards easy levels."""
         quantile = quantile.double().clamp(QUANTILE_CUTOFF, 1 - QUANTILE_CUTOFF)

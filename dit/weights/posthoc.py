@@ -53,7 +53,7 @@ def average_for[Place: PathLike](file: Place, description: Description, width: f
     """Use this file's checkpoint and the snapshots before it. Other checkpoints will be pruned, so are left out."""
     if description.kind != "ema":
         raise WeightsError("`ema_width` chooses an EMA, so it cannot go with the raw weights.")
-    checkpoint = file.parent
+    checkpoint = file.parent.resolve()
     if not 0 < width <= LONGEST:
         raise WeightsError(f"`ema_width` must be over 0 and at most {LONGEST}, not {width:g}.")
     found, files, profiles = checkpoints(checkpoint.parent.parent), [], []

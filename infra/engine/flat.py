@@ -1,4 +1,4 @@
-"""A model as ZeRO should see it: one flat parameter for each block, and one for everything else.
+"""A model as ZeRO should see it: a flat parameter for each block and each large table, and one for the rest.
 
 ZeRO runs Python for every parameter in every backward pass while the GPU waits, so it gets 29 tensors for DiT-XL/2
 and not 290. The model stays a plain module. All that is asked of it is `blocks`, a ModuleList of modules that take
@@ -50,13 +50,17 @@ class Layout:
         # One split, not a slice for each tensor: its backward pass is a single concatenation.
         self.cuts = [length for pair in zip(self.sizes, self.gaps, strict=True) for length in pair if length]
         self.is_tensor = [kind for gap in self.gaps for kind in ((True, False) if gap else (True,))]
+        self.is_bare = len(self.cuts) == 1
+        """A lone tensor keeps its shape, as autograd would leave a view's backward pass to the very end."""
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
+        if self.is_bare:
+            return {name: flat if flat.shape == shape else flat.view(shape) for name, shape in self.shapes.items()}
         parts = [part for part, keep in zip(flat.split(self.cuts), self.is_tensor, strict=True) if keep]
         return {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
 
     def join(self, tensors: Mapping[str, Tensor], prefix: str = "") -> Tensor:
-        flat = torch.zeros(sum(self.cuts))
+        flat = torch.zeros(next(iter(self.shapes.values())) if self.is_bare else sum(self.cuts))
         for name, part in self.split(flat).items():
             part.copy_(tensors[prefix + name].detach())
         return flat
@@ -127,11 +131,13 @@ class FlatModel(nn.Module):
         }
         """By name, the module and the attribute of each persistent buffer."""
         self.replicated = {x: weights.pop(x).detach().to(device, copy=True).requires_grad_() for x in replicated}
-        self.rest_layout = Layout({name: w for name, w in weights.items() if not name.startswith("blocks.")}, ranks)
-        self.flat = nn.Parameter(self.rest_layout.join(weights))
+        shards = ranks if execution.zero == 3 else 1
+        self.end_layouts = [Layout(group, shards) for group in _outside_blocks(weights)]
+        for number, layout in enumerate(self.end_layouts):  # In a ParameterList, ZeRO-3 would not gather them.
+            self.register_parameter(f"end{number}", nn.Parameter(layout.join(weights)))
         self.blocks: Any = nn.ModuleList()
         for i, block in enumerate(skeleton.blocks):
-            layout = Layout(_trainable(block), ranks)
+            layout = Layout(_trainable(block), shards)
             self.blocks.append(FlatBlock(block, layout, layout.join(weights, f"blocks.{i}."), execution))
         for weight in map(skeleton.get_parameter, self.frozen):
             weight.data = weight.to(device, execution.dtype)
@@ -141,13 +147,20 @@ class FlatModel(nn.Module):
         # In a tuple it stays unregistered, so DeepSpeed neither counts its weights nor casts its buffers.
         self.unregistered = (_Applier(skeleton),)
 
+    @property
+    def ends(self) -> list[nn.Parameter]:
+        """The flat parameters outside the blocks."""
+        return [getattr(self, f"end{number}") for number in range(len(self.end_layouts))]
+
     def buffers_by_name(self) -> dict[str, Tensor]:
         return {name: getattr(*place) for name, place in self.saved_buffers.items()}
 
     def forward(self, function: Callable[[Any], Any]) -> Any:
         """Call `function` on the model. Its weights exist only meanwhile, so a loss that reads them must be inside."""
         applier = self.unregistered[0]
-        weights = self.rest_layout.split(self.flat) | self.replicated
+        weights = dict(self.replicated)
+        for flat, layout in zip(self.ends, self.end_layouts, strict=True):
+            weights |= layout.split(flat)
         return functional_call(
             applier, {f"model.{name}": w for name, w in weights.items()}, function, tie_weights=False
         )
@@ -158,7 +171,7 @@ class FlatModel(nn.Module):
 
     def flats(self) -> Iterator[tuple[nn.Parameter, Layout, str]]:
         """Yield each flat parameter, with its layout and the prefix that gives its tensors their names in the model."""
-        yield self.flat, self.rest_layout, ""
+        yield from ((flat, layout, "") for flat, layout in zip(self.ends, self.end_layouts, strict=True))
         for i, block in enumerate(self.blocks):
             yield block.flat, block.layout, f"blocks.{i}."
 
@@ -181,6 +194,14 @@ class _Applier(nn.Module):
 
     def forward(self, function: Callable[[Any], Any]) -> Any:
         return function(self.model)
+
+
+def _outside_blocks(weights: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+    """A tensor that is larger than a block stands alone, so that a head's gradient need not wait for an embedding's."""
+    block = sum(x.numel() for name, x in weights.items() if name.startswith("blocks.0."))
+    outside = {name: x for name, x in weights.items() if not name.startswith("blocks.")}
+    small = {name: x for name, x in outside.items() if x.numel() <= block}
+    return [small] * bool(small) + [{name: x} for name, x in outside.items() if name not in small]
 
 
 def _trainable(module: nn.Module) -> dict[str, nn.Parameter]:

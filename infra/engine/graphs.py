@@ -47,7 +47,9 @@ class BlockGraphs:
         for hook in hooks:
             hook.remove()
         # Detached, the weights keep their address but lose ZeRO's hooks, which must not run inside a capture.
-        arguments = tuple((block.flat.detach().requires_grad_(), *inputs) for block, inputs in examples.items())
+        arguments = tuple(
+            (block.flat.detach().view(-1).requires_grad_(), *inputs) for block, inputs in examples.items()
+        )
         try:
             # A block may ignore one of its inputs, and a capture would otherwise refuse that.
             graphs = torch.cuda.make_graphed_callables(

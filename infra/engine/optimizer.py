@@ -67,8 +67,10 @@ class ShardOptimizer(torch.optim.Optimizer):
         }
         self.updates = torch.zeros((), dtype=torch.float64, device=device)
         self.gradient_norm = torch.zeros((), device=device)
+        self._learning_rate = torch.zeros_like(self.updates)  # As a number, each value would be compiled anew.
         kernel = torch.compile(fullgraph=True, dynamic=False) if compile else lambda function: function
-        self._sum_of_squares: Callable[..., Tensor] = kernel(_sum_of_squares)
+        self._compose: Callable[..., Tensor] = kernel(_message)
+        self._decide: Callable[..., tuple[Tensor, Tensor]] = kernel(self._decide_and_update_replicated)
         self._update: Callable[..., None] = kernel(_update)
 
     @torch.no_grad()
@@ -80,40 +82,39 @@ class ShardOptimizer(torch.optim.Optimizer):
             state.update({key: torch.zeros_like(shard) for key in self.adamw.state_keys})
             return
 
-        squares = torch.stack([self._sum_of_squares(piece) for piece in self._pieces(shard.grad)]).sum()
-        squares, gradients = self._reduce(squares / self._summed**2)
-        self.gradient_norm = squares.sqrt()
-        finite = self.gradient_norm.isfinite()
-        self.updates += finite
-        rates = self._rates(group["lr"], self.adamw.weight_decay, finite, self._summed)
+        # One collective gives the whole gradient's sum of squares, and the replicated parameters' mean gradients.
+        own = [parts["raw"] for parts in self.replicated.values()]
+        gradients = [torch.zeros_like(weights) if weights.grad is None else weights.grad for weights in own]
+        message = self._compose(self._pieces(shard.grad), gradients, self._summed, ranks := dist.get_world_size())
+        if ranks > 1:
+            dist.all_reduce(message)
+        self.gradient_norm, rates = self._decide(message, self._learning_rate.fill_(group["lr"]))
         tensors = (shard.detach(), shard.grad, *(state[key] for key in self.adamw.state_keys))
         for pieces in zip(*map(self._pieces, tensors), strict=True):
             self._update(rates, *pieces)
+
+    def _decide_and_update_replicated(self, message: Tensor, learning_rate: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the gradient's norm, and the scalars of the shard's update."""
+        norm = (message[0] + message[1:].square().sum()).sqrt()
+        self.updates.add_(norm.isfinite())
+        _, *gradients = message.split([1, *(parts["raw"].numel() for parts in self.replicated.values())])
         for (name, parts), gradient in zip(self.replicated.items(), gradients, strict=True):
             own, weights = self.adamw.groups[name], parts["raw"]
-            rates = self._rates(group["lr"] * own.lr_factor, own.weight_decay, finite)
-            moments_and_averages = (parts[key] for key in self.adamw.state_keys)
+            rates = self._rates(learning_rate * own.lr_factor, own.weight_decay, norm)
+            moments_and_averages = [parts[key] for key in self.adamw.state_keys]
             _update(rates, weights, gradient.view_as(weights), *moments_and_averages, minimum=own.minimum)
-
-    def _reduce(self, squares: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """One collective gives the whole gradient's sum of squares, and the replicated parameters' mean gradients."""
-        ranks = dist.get_world_size()
-        own = [parts["raw"] for parts in self.replicated.values()]
-        gradients = [torch.zeros_like(weights) if weights.grad is None else weights.grad / ranks for weights in own]
-        message = torch.cat([squares.view(1), *(gradient.flatten() for gradient in gradients)])
-        if ranks > 1:
-            dist.all_reduce(message)
-        return message[0] + message[1:].square().sum(), list(message[1:].split([w.numel() for w in own]) if own else ())
+        return norm, self._rates(learning_rate, self.adamw.weight_decay, norm, self._summed)
 
     def _pieces(self, flat: Tensor) -> tuple[Tensor, ...]:
         """Uncompiled, each operation is a pass of its own. On a CPU, small pieces keep those passes in the cache."""
         return (flat,) if self._compiled or flat.is_cuda else flat.split(_CPU_PIECE)
 
-    def _rates(self, learning_rate: float, weight_decay: float, finite: Tensor, summed: int = 1) -> Tensor:
+    def _rates(self, learning_rate: Tensor, weight_decay: float, norm: Tensor, summed: int = 1) -> Tensor:
         """Compute the update's scalars in float64. A skipped step moves everything at a rate of zero."""
         adamw, (beta1, beta2) = self.adamw, self.adamw.betas
+        finite = norm.isfinite()
         go, n = finite.double(), self.updates.clamp(min=1)
-        clip = go if adamw.clip_norm is None else (adamw.clip_norm / (self.gradient_norm.double() + 1e-6)).clamp(max=1)
+        clip = go if adamw.clip_norm is None else (adamw.clip_norm / (norm.double() + 1e-6)).clamp(max=1)
         # Adam's two bias corrections are folded into the step size and epsilon.
         correction = (1 - beta2**n).sqrt()
         if adamw.ema_ramp:
@@ -134,8 +135,9 @@ class ShardOptimizer(torch.optim.Optimizer):
         ).float()
 
 
-def _sum_of_squares(gradient: Tensor) -> Tensor:
-    return gradient.square().sum()
+def _message(shard_gradient: tuple[Tensor, ...], replicated: list[Tensor], summed: int, ranks: int) -> Tensor:
+    squares = torch.stack([piece.square().sum() for piece in shard_gradient]).sum() / summed**2
+    return torch.cat([squares.view(1), *(gradient.flatten() / ranks for gradient in replicated)])
 
 
 def _update(

@@ -1,4 +1,4 @@
-"""The DeepSpeed engine. This is the only module that imports DeepSpeed, and it uses no private attribute."""
+"""The DeepSpeed engine. This is the only module that imports DeepSpeed."""
 
 import gc
 import logging
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from infra.engine.exchange import Exchange, interleaved
 from infra.engine.flat import Execution, FlatModel
 from infra.engine.graphs import BlockGraphs
 from infra.engine.optimizer import AdamW, ShardOptimizer
@@ -46,18 +47,27 @@ class Engine[Batch]:
         self._loss, self._rank, self._compiled = loss, rank, execution.compile
         self._deepspeed = _import_deepspeed(rank)
         self._model = FlatModel(model, adamw.groups, rank.device, rank.count, execution)
-        flats = list(self._model.parameters())
-        sizes = [flat.numel() for flat in flats]
+        flats = [flat for flat, _, _ in self._model.flats()]
         summed = 1 if execution.zero == 3 else rank.count
         self._optimizer = ShardOptimizer(
-            [*flats], self._model.replicated, adamw, rank.device, execution.compile, summed
+            [*(interleaved(flats, rank.count) if execution.zero == 1 else flats)],
+            self._model.replicated,
+            adamw,
+            rank.device,
+            execution.compile,
+            summed,
         )
-        config = _config(execution, rank.count, block=max(sizes[1:]), largest_flat=max(sizes))
+        block = max(block.flat.numel() for block in self._model.blocks)
+        config = _config(execution, rank.count, block, largest_flat=max(map(torch.numel, flats)))
         # DeepSpeed makes a process group of its own, with the default timeout: under NCCL, ten minutes.
         dist.barrier()
         self._engine, *_ = self._deepspeed.initialize(model=self._model, optimizer=self._optimizer, config=config)
         self._engine.data_parallel_group.set_timeout(rank.timeout)
-        self._sums = [_Float32Sum(flat) for flat in flats if execution.zero == 1 and execution.accumulation > 1]
+        self._exchange = Exchange(flats, rank.count, execution.accumulation) if execution.zero == 1 else None
+        if exchange := self._exchange:
+            self._engine.enable_backward_allreduce = False
+            for each in self._model.blocks:
+                each.register_forward_pre_hook(lambda block, _: exchange.wait_for(block.flat))
 
         # ZeRO links the optimizer's state to parameters only after a step. This one creates it, and compiles.
         self._graphs = BlockGraphs(self._model.blocks)
@@ -87,17 +97,31 @@ class Engine[Batch]:
         self._optimizer.param_groups[0]["lr"] = learning_rate
         updates_before = self._optimizer.updates.clone()
         terms = []
-        for batch in micro_batches:
+        for number, batch in enumerate(micro_batches, start=1):
             terms.append(self._terms(batch))
-            self._engine.backward(terms[-1]["loss"])
-            self._engine.step()
-        for gradient_sum in self._sums:
-            gradient_sum.clear()
+            if self._exchange:
+                self._finish_pass(self._exchange, terms[-1]["loss"], is_last=number == len(micro_batches))
+            else:
+                self._engine.backward(terms[-1]["loss"])
+                self._engine.step()
         for weights in self._model.replicated.values():
             weights.grad = None
         # Only Adam's count knows of every skip: ZeRO-3 skips a non-finite step without calling the optimizer.
         applied = self._optimizer.updates > updates_before
         return _means(terms) | {"grad_norm": self._optimizer.gradient_norm, "applied": applied}
+
+    def _finish_pass(self, exchange: Exchange, loss: Tensor, *, is_last: bool) -> None:
+        exchange.is_last_pass = is_last
+        self._engine.backward(loss)
+        if is_last:
+            exchange.finish_gradients()
+            self._engine.optimizer.overlapping_partition_gradients_reduce_epilogue()  # It collects this rank's shard.
+        stage_1 = self._deepspeed.runtime.zero.stage_1_and_2
+        gather, stage_1.all_gather_dp_groups = stage_1.all_gather_dp_groups, exchange.note_update
+        try:
+            self._engine.step()
+        finally:
+            stage_1.all_gather_dp_groups = gather
 
     @torch.no_grad()
     def evaluate(self, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
@@ -109,7 +133,13 @@ class Engine[Batch]:
 
     def _terms(self, batch: Batch) -> dict[str, Tensor]:
         self._graphs.begin_pass()
-        return self._engine(lambda model: self._loss(model, batch))
+        if exchange := self._exchange:
+            exchange.start_weights()
+            exchange.wait_for(*self._model.ends)
+        terms = self._engine(lambda model: self._loss(model, batch))
+        if exchange:
+            exchange.wait_for(*(block.flat for block in self._model.blocks))  # A loss may have skipped some.
+        return terms
 
     def gather(self, wanted: Sequence[str] = ()) -> State:
         """Copy the state, which only the leader receives. One flat parameter at a time is whole on a device."""
@@ -137,7 +167,9 @@ class Engine[Batch]:
     def close(self) -> None:
         """Free the device for the next stage. DeepSpeed's hooks would keep the weights and graphs alive for good."""
         self._engine.destroy()
-        del self._engine, self._model, self._optimizer, self._sums, self._graphs
+        if self._exchange:
+            self._exchange.close()
+        del self._engine, self._model, self._optimizer, self._exchange, self._graphs
         if self._compiled:
             torch.compiler.reset()  # or the next model's shapes would count against this one's limit
         gc.collect()
@@ -160,32 +192,16 @@ class Engine[Batch]:
 
 
 def _means(terms: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    if len(terms) == 1:
+        return {name: term.detach() for name, term in terms[0].items()}
     return {name: torch.stack([term[name].detach() for term in terms]).mean() for name in terms[0]}
 
 
-class _Float32Sum:
-    """Under ZeRO-1, sums a parameter's gradients over micro-batches in place of autograd.
-
-    Autograd would sum in bf16, and into a buffer that the next replay of a CUDA graph overwrites.
-    """
-
-    def __init__(self, flat: nn.Parameter) -> None:
-        self.flat = flat
-        self.total = torch.zeros_like(flat, dtype=torch.float32)
-        flat.register_hook(self._add)
-
-    def _add(self, gradient: Tensor) -> Tensor:
-        self.flat.grad = None
-        return self.total.add_(gradient).to(gradient.dtype, copy=True)
-
-    def clear(self) -> None:
-        self.total.zero_()
-
-
 def _config(execution: Execution, ranks: int, block: int, largest_flat: int) -> dict[str, Any]:
-    # A block is a bucket: it is reduced while the one before it runs backward, and nothing has to be concatenated.
+    # From stage 2 on, DeepSpeed sends the gradients. A block is a bucket, so nothing has to be concatenated.
     # Overlap makes the host wait once in each backward pass, which a lone rank is spared.
-    zero: dict[str, Any] = {"stage": execution.zero, "reduce_bucket_size": block, "overlap_comm": ranks > 1}
+    sends = execution.zero > 1
+    zero: dict[str, Any] = {"stage": execution.zero, "reduce_bucket_size": block, "overlap_comm": sends and ranks > 1}
     if execution.zero == 3:
         zero |= {
             "reduce_bucket_size": largest_flat,
@@ -199,7 +215,8 @@ def _config(execution: Execution, ranks: int, block: int, largest_flat: int) -> 
         }
     else:
         zero["compute_grad_norm"] = False  # DeepSpeed's waits for the device; the optimizer takes its own
-        zero["contiguous_gradients"] = ranks * execution.accumulation > 1  # two copies that only a sum needs
+        zero["contiguous_gradients"] = sends and ranks * execution.accumulation > 1  # two copies that only a sum needs
+        zero["use_multi_rank_bucket_allreduce"] = False  # only its owner needs a gradient
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": execution.micro_batch,
         "gradient_accumulation_steps": execution.accumulation,
@@ -210,10 +227,8 @@ def _config(execution: Execution, ranks: int, block: int, largest_flat: int) -> 
         "bf16": {"enabled": execution.dtype == torch.bfloat16, "check_grad_overflow": False},
         "timers": {"throughput": {"enabled": False}},  # it waits for the device at every step
     }
-    # Wherever gradients are summed, it is in float32. DeepSpeed's default is the model's type.
-    if ranks > 1:
-        config["communication_data_type"] = "fp32"
-    if execution.zero > 1 and ranks * execution.accumulation > 1:
+    # Gradients travel in the model's type, but micro-batches are summed in float32.
+    if sends and ranks * execution.accumulation > 1:
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     return config
 

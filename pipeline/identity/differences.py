@@ -17,6 +17,8 @@ _NAMES_OF_INPUTS = {
 _HASHES = {
     "inputs.vae": "the VAE's weights or config differ",
     "inputs.decoder": "the decoder's files differ",
+    "shift": "the latents are normalised differently",
+    "scale": "the latents are normalised differently",
     "inputs.teacher": "the teacher's weights or config differ",
     "inputs.guide": "the guide's weights differ",
     "inputs.average": "the snapshots that the EMA is mixed from differ",

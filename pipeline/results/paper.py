@@ -102,7 +102,7 @@ def paper_values(run_settings: dict[str, Any], score: StoredScore) -> dict[str, 
         and _TRAINING.items() <= run_settings["train"].items()
         and not any(getattr(model, switch) for switch in (*BLOCK_SWITCHES, "sprint", "teacher_width"))
         and not any(run_settings["train"].get(name) for name in ("ema_ramp", "routing_share", "init_from"))
-        and not (model.components or run_settings.get("components"))
+        and not (model.components or run_settings.get("components") or sampling.get("components"))
         and guidance_interval(sampling) == (0, 1)
         and (sampling["sampler"], sampling["labels"], sampling["classes"]) == ("ddpm", "random", None)
         and sampling["weights"]["kind"] == "ema"

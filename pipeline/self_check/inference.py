@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from dit.components import Choice
 from dit.execution import Execution
+from dit.kernels.fusion import fusing
 from dit.models.autoencoder import autoencoder_of
 from dit.models.config import DiTConfig
 from dit.models.langdit_config import LangDiTConfig
@@ -132,7 +133,12 @@ class _ModelProbe(Probe):
 
     def network(self, execution: Execution, device: torch.device) -> Network:
         model = prepare_for_sampling(trial_model(TrainSpec(self.config)), device, execution)
-        return lambda *inputs: {name: Pending(x.cpu) for name, x in self._call(model, *inputs).items()}
+
+        @fusing(execution.compile)
+        def call(*inputs: Tensor) -> dict[str, Pending]:
+            return {name: Pending(x.cpu) for name, x in self._call(model, *inputs).items()}
+
+        return call
 
     @abstractmethod
     def _call(self, model: Any, *inputs: Tensor) -> dict[str, Tensor]: ...

@@ -86,7 +86,7 @@ class TrainSettings(ClassTokenSettings, AlignmentSettings, FlowSettings, Executi
     label_dropout: Annotated[float, Field(ge=0, le=1)] = 0.1
     """How often the null class replaces the label, which is what makes guidance possible."""
     teacher: str | None = None
-    """Learn from this DINOv2's features: a Hugging Face name or a folder. The shards must hold the crops."""
+    """Learn from this DINOv2's features: a Hugging Face name, a folder or `none`. The shards must hold the crops."""
     auxiliary_losses: tuple[str, ...] = ()
     """Extensions' losses, which are added to the objective's."""
     routing_share: Share = 0.0
@@ -101,8 +101,8 @@ class TrainSettings(ClassTokenSettings, AlignmentSettings, FlowSettings, Executi
     """Examples in one forward pass on one rank. Default: the most that fit."""
     activation_checkpointing: bool = False
     """Compute each block again in the backward pass. It saves memory, costs a third more, and uses no CUDA graphs."""
-    zero: Literal[1, 2, 3] = 2
-    """ZeRO stage: shard the optimizer (1), also the gradients (2), also the weights (3)."""
+    zero: Literal[1, 2, 3] = 1
+    """ZeRO stage: shard the optimizer (1), also the gradients (2), also the weights (3). Stage 1 sends the least."""
     precision: Precision | None = None
     """The working type; fp8 is bf16 with the blocks' matmuls in fp8. Default: bf16 where the hardware has it."""
     cuda_graphs: bool = True
@@ -123,6 +123,11 @@ class TrainSettings(ClassTokenSettings, AlignmentSettings, FlowSettings, Executi
     """Steps between checkpoints whose EMA is kept for good. Default: that of every checkpoint is."""
     score_every: PositiveInt | None = None
     """Steps between checkpoints that jobs of their own sample and score, by the recipe's `sample` and `fid`."""
+
+    @field_validator("teacher")
+    @classmethod
+    def _off_by_flag(cls, name: str | None) -> str | None:
+        return None if name and name.lower() in ("none", "null") else name
 
     @property
     def averages(self) -> int:

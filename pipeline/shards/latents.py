@@ -10,12 +10,14 @@ import numpy as np
 
 from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT
 from dit.weights.native import Latents
+from infra.storage.files import Location
 from pipeline.identity.content import fingerprint
 from pipeline.shards.format import ShardManifest, to_npy
 from pipeline.shards.reader import ShardReader
 
 VIEWS, MOMENTS = 2, 2
 _TAR_BYTES = 2048
+_MEASURED_EXAMPLES = 256
 
 
 def identity(shards: ShardManifest) -> str | None:
@@ -47,6 +49,15 @@ def to_payload(moments: np.ndarray) -> bytes:
 
 def read_moments(reader: ShardReader, examples: np.ndarray, latent_shape: tuple[int, int, int]) -> np.ndarray:
     return _filled(np.empty((len(examples), VIEWS, MOMENTS, *latent_shape), "<f2"), reader.payloads(examples))
+
+
+def root_mean_square(folder: Location, shards: ShardManifest) -> float:
+    """Estimate it for the latents that training draws, from examples that are spread over the shards."""
+    (channels, stride), reader = shape_of(shards), ShardReader(folder, shards)
+    examples, side = np.arange(0, len(reader), -(-len(reader) // _MEASURED_EXAMPLES)), shards.settings["size"] // stride
+    return float(
+        np.sqrt(np.square(read_moments(reader, examples, (channels, side, side)), dtype=np.float32).sum(2).mean())
+    )
 
 
 def read_crops(reader: ShardReader, examples: np.ndarray, size: int) -> np.ndarray:

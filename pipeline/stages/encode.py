@@ -27,7 +27,7 @@ from pipeline.folders.output import HOW_COMPUTED, Output, check_outside, stored_
 from pipeline.identity import format_1
 from pipeline.identity.content import fingerprint, remember
 from pipeline.identity.differences import inputs
-from pipeline.identity.networks import absolute_name, known_vae
+from pipeline.identity.networks import PAPERS_ENCODER, absolute_name, known_vae
 from pipeline.planning.execution import choose_fast_path
 from pipeline.self_check.guard import SelfCheck
 from pipeline.self_check.inference import Encoder, InferenceTrial
@@ -165,6 +165,10 @@ class Encode(Job):
         skipped = len(self.source.entries) - manifest.count
         left_out = f"; its manifest lists {skipped:,} left out" if skipped else ""
         say(f"{self.out} holds {manifest.count:,} images{left_out}.")
+        if manifest.settings["encoder"] != PAPERS_ENCODER:
+            size = latents.root_mean_square(self.out, manifest)
+            advice = "" if 2 / 3 < size < 3 / 2 else " Warning: it should be near 1. Check the autoencoder's config."
+            say(f"The normalised latents have a root mean square of {size:.2f}.{advice}")
 
 
 def _space(space: Autoencoder | LatentSpace, settings: EncodeSettings) -> dict[str, Any]:

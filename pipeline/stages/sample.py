@@ -8,6 +8,7 @@ from itertools import chain
 import torch
 
 from dit.execution import Execution, Precision
+from dit.kernels.fusion import fusing
 from dit.weights import native
 from infra.background import BackgroundWorker
 from infra.compiled import CompiledCode
@@ -131,6 +132,8 @@ class Sample(Job):
         guide = identify(model, settings.guide_step, True, None, self.extensions.extensions)
         if guide.sha256 == self._weights.sha256 and not settings.ema_width:
             raise UserError(f"{guide.file} would guide itself, which does nothing. Give an earlier `guide_step`.")
+        if not settings.guide_model and (guide.description.step or 0) > (self._weights.description.step or 0):
+            raise UserError(f"{guide.file} is trained longer than the model that it would guide. Give an earlier step.")
         return guide
 
     @property
@@ -193,7 +196,11 @@ def _sample(
     make = generator.maker(model, generator.create_sampler(settings, loaded.objective.to(device)), settings, device)
     work = (model.config, execution, batch, settings.guidance == 1, settings.guide)
     compiled = CompiledCode(compiled_folder(), work, rank, enabled=execution.compile)
-    with BackgroundWorker() as writer, rank.progress("Samples", pieces.size_of(mine)) as advance:
+    with (
+        BackgroundWorker() as writer,
+        rank.progress("Samples", pieces.size_of(mine)) as advance,
+        fusing(execution.compile),
+    ):
         for piece in mine:
             made: list[Iterable[Example]] = []
             for rows in torch.tensor(pieces.indices(piece)).split(batch):

@@ -131,7 +131,10 @@ class Generator(ABC):
 
     def departures(self, settings: SampleSettings) -> list[str]:
         """Name the settings that differ from the protocol's."""
-        return protocols.departures(settings)
+        is_replaced = settings.protocol and not self.sampler(settings).__module__.startswith("dit.")
+        return list(
+            dict.fromkeys(protocols.departures(settings) + ["sampler"] * bool(is_replaced and settings.sampler))
+        )
 
     def warn(self, settings: SampleSettings) -> None:  # noqa: B027
         """Warn of settings that are obeyed, but are probably a mistake."""

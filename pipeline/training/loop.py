@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dit.batch import Batch
 from dit.execution import Execution
+from dit.kernels.fusion import fusing
 from dit.objectives.base import Terms
 from dit.randomness import derive_seed
 from dit.training import TrainSpec, blank_batch, losses_of, parameter_groups, training_loss
@@ -75,6 +76,7 @@ class Trainer:
             rank.process_group(),
             closing(self._open_log()) if rank.is_leader else nullcontext() as log,
             BackgroundWorker() as saver,
+            fusing(self.execution.compile),  # This is for the batches' random draws.
         ):
             vote, pace = Vote(rank), self._pace(rank)
             work = (self.spec.config, self.execution, settings.routing_share, settings.posthoc_ema)

@@ -80,12 +80,13 @@ def test_latents_and_samples_equal_diffusers(dit, recipe, make, shape):
     vae, normalise, restore = make()
     vae.eval().save_pretrained("pipeline/vae")
     write_class_folders(Path("images"), classes=3, per_class=1, size=(64, 64))
-    dit.ok("encode", "images", "latents", size=64, vae="pipeline", precision="fp32", crops=True)
+    said = dit.ok("encode", "images", "latents", size=64, vae="pipeline", precision="fp32", crops=True)
     examples = read_shards("latents")
     moments, pixels = (
         torch.from_numpy(np.stack([each[name] for each in examples])) for name in ("moments.npy", "crop.npy")
     )
     assert moments.shape == (3, 2, 2, *shape)
+    assert f"root mean square of {moments.float().square().sum(2).mean().sqrt():.2f}." in said.err
     for view, x in enumerate((pixels, pixels.flip(2))):
         output = vae.encode(x.permute(0, 3, 1, 2) / 127.5 - 1)
         mean, std = (output.latent, 0) if make is dc_ae else (output.latent_dist.mean, output.latent_dist.std)
@@ -132,6 +133,10 @@ def test_what_does_not_fit_is_refused(dit, recipe, latents, trained, source):
     Path("other.yaml").write_text(f"base: {recipe}\nencode: {{vae: vae}}")
     assert "32 channels at a stride of 16" in dit.refuses("train", "other.yaml", data=latents, out="run")
     assert "decodes 32 channels, not 4" in dit.refuses("sample", trained, "samples", decoder="vae", count=1, steps=2)
+    by_channel()[0].save_pretrained("twin")
+    dit.ok("encode", source, "twins", size=32, vae="twin")
+    assert "encoded by another" in dit.refuses("train", "other.yaml", data="twins", out="run")
+    assert "as 32 x 2 x 2 latents of" in dit.ok("train", recipe, data="twins", out="run", dry_run=True).err
     config = read_json("vae/config.json")
     for change, cause in (({"_class_name": "VQModel"}, "diffusers' VQModel"), ({"latents_std": [1]}, "1 of its 32")):
         Path("vae/config.json").write_text(json.dumps(config | change))

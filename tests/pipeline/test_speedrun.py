@@ -1,5 +1,6 @@
 """The teacher, SPRINT, the guides and the post-hoc EMA through the commands."""
 
+import contextlib
 import csv
 import shutil
 import signal
@@ -144,13 +145,22 @@ def test_guides_that_cannot_work_are_refused(dit, speedrun, trained, trained_tex
     assert "needs `guide_step`" in refusal(speedrun, guide="checkpoint")
     assert "needs `guide: checkpoint`" in refusal(speedrun, guide_step=5)
     assert "would guide itself" in refusal(speedrun, guide="checkpoint", guide_step=20)
+    assert "trained longer" in refusal(speedrun, guide="checkpoint", guide_step=10, step=5)
     assert "differ in their objective" in refusal(speedrun, guide="checkpoint", guide_model=trained)
     assert "cannot guide" in refusal(speedrun, guide="checkpoint", guide_model=trained_text["plaid"])
     assert "other than 1" in dit.refuses("sample", speedrun, "out", guide="path-drop")
     assert "models of images" in dit.refuses("sample", trained_text["plaid"], "out", protocol="sr-dit")
 
 
+def test_a_flag_turns_the_teacher_off(dit, speedrun_recipe, latents):
+    plan = dit.ok("train", speedrun_recipe, "--model.no-class-token", teacher="none", data=latents, dry_run=True)
+    assert "teacher: null" in plan.out
+
+
 def test_the_protocols_are_the_papers(dit, speedrun):
+    Path("own.py").write_text("from dit.objectives.flow.samplers import Euler\nclass Own(Euler, name='sde'): pass")
+    said = dit.ok("sample", speedrun, "out", protocol="sr-dit", extensions="own.py", dry_run=True).err
+    assert "differ from it in sampler" in said
     plan = dit.ok("sample", speedrun, "out", protocol="sr-dit", dry_run=True).out
     assert all(line in plan for line in ("protocol: sr-dit", "sampler: sde", "labels: balanced", "steps: 250"))
     assert "2.3 on 4 channels from 0.15" in dit.ok("sample", speedrun, "out", protocol="reg-guided", dry_run=True).err
@@ -203,6 +213,8 @@ def test_snapshots_keep_their_averages_and_a_damaged_or_missing_one_shows(dit, s
     assert kept == {"ema", "ema-0.05", "ema-0.10"}
     sample = ("sample", "run", "out", "--count=2", "--steps=2")
     assert "mixed from 8 saved averages" in dit.ok(*sample, ema_width=0.15).err
+    with contextlib.chdir("run/checkpoints/step-00000020"):
+        assert package.load(".", ema_width=0.15).config.sprint
     assert "ema_width is 0.15 there" in dit.refuses(*sample)
     assert "raw weights" in dit.refuses(*sample, "--no-ema", ema_width=0.15)
     assert "`posthoc_ema`" in dit.refuses("sample", trained, "other", ema_width=0.1)

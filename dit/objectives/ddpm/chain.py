@@ -5,6 +5,8 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
+from dit.kernels.fusion import fused
+
 TRAINING_STEPS = 1000
 
 
@@ -43,6 +45,7 @@ class Chain:
         self.xt_weight = table((1 - A_before) * (1 - beta).sqrt() / (1 - A))
         self.log_beta, self.posterior_log_variance = table(beta.log()), table(posterior_variance.log())
 
+    @fused
     def diffuse(self, x0: Tensor, eps: Tensor, i: Tensor) -> Tensor:
         """x_i = sqrt(A_i) x_0 + sqrt(1 - A_i) eps."""
         return self.signal[i] * x0 + self.noise[i] * eps
@@ -55,6 +58,7 @@ class Chain:
         """The mean of q(x_{i-1} | x_i, x_0)."""
         return self.x0_weight[i] * x0 + self.xt_weight[i] * xt
 
+    @fused
     def reverse_step(self, xt: Tensor, eps: Tensor, v: Tensor, i: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and log variance of p(x_{i-1} | x_i). v = -1 gives the posterior's variance and v = 1 gives beta."""
         mean = self.posterior_mean(self.estimate_x0(xt, eps, i), xt, i)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dit.batch import Batch
+from dit.kernels.fusion import fused
 from dit.objectives.base import Objective, Terms
 from dit.objectives.ddpm.chain import TRAINING_STEPS, Chain
 from dit.objectives.guidance import Denoiser
@@ -32,7 +33,12 @@ def _training_chain(device: torch.device) -> Chain:
 def loss_terms(model: Denoiser, chain: Chain, x0: Tensor, y: Tensor, t: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
     """Return for each example the mean squared error, and this step's term of the bound in bits per value."""
     xt = chain.diffuse(x0, eps, t)
-    eps_estimate, v = model(xt, t, y).chunk(2, dim=1)
+    return _terms_of(model(xt, t, y), chain, x0, xt, t, eps)
+
+
+@fused
+def _terms_of(output: Tensor, chain: Chain, x0: Tensor, xt: Tensor, t: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
+    eps_estimate, v = output.chunk(2, dim=1)
     mse = (eps_estimate - eps).square().flatten(1).mean(1)
 
     mean, log_variance = chain.reverse_step(xt, eps_estimate.detach(), v, t)

@@ -1,8 +1,10 @@
 """The network regresses the velocity, x_0 - eps."""
 
+from torch import Tensor
 from torch.nn import functional as F
 
 from dit.batch import Batch
+from dit.kernels.fusion import fused
 from dit.objectives.base import Objective, Terms
 from dit.objectives.flow.settings import FlowSettings
 from dit.objectives.flow.time_shift import shifted
@@ -16,7 +18,10 @@ class Flow(Objective, name="flow"):
         x0, random = batch["latents"], batch.random
         s = random.uniform("time").float() if self.settings.times == "uniform" else random.normal("time", ()).sigmoid()
         s, eps = shifted(s, self.config.time_shift), random.normal("noise", x0.shape[1:])
-        velocity, target = model(eps.lerp(x0, s.view(-1, 1, 1, 1)), s, batch["conditions"]), x0 - eps
+        return self._terms(model(eps.lerp(x0, s.view(-1, 1, 1, 1)), s, batch["conditions"]), x0 - eps)
+
+    @fused
+    def _terms(self, velocity: Tensor, target: Tensor) -> Terms:
         mse = F.mse_loss(velocity, target)
         if not self.settings.direction_loss:
             return {"loss": mse, "mse": mse}

@@ -2,16 +2,28 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from dit.batch import Batch
 from dit.errors import ComponentError
+from dit.kernels.fusion import fused
 from dit.models.langdit import LangDiT, LangFlowDiT
 from dit.models.schedules import GumbelSchedule, alpha_sigma
 from dit.objectives.base import GroupOptions, Terms
 from dit.objectives.langflow.likelihood import negative_log_likelihood
 from dit.objectives.text import TextObjective, bootstrap
 from dit.objectives.text_settings import LangFlowSettings
+
+
+@fused
+def _noised(codes: Tensor, noise: Tensor, gamma: Tensor) -> Tensor:
+    alpha, sigma = alpha_sigma(gamma.float())
+    return alpha * codes + sigma * noise
+
+
+@fused
+def _misfit(schedule: GumbelSchedule, surprisal: Tensor, gamma: Tensor) -> Tensor:
+    return (surprisal.mean(1) - schedule.expected_loss(gamma)).square().mean().float()
 
 
 class LangFlow(TextObjective, name="langflow"):
@@ -22,12 +34,11 @@ class LangFlow(TextObjective, name="langflow"):
     def forward(self, model: LangDiT, batch: Batch) -> Terms:
         schedule, vocabulary, warmup = model.schedule, model.vocabulary(), self.shortcut_share(batch)
         gamma = schedule.level((batch["positions"] + batch.shared_random.uniform("level")) / batch.global_batch)
-        alpha, sigma = alpha_sigma(gamma.float())
         codes = model.codes(batch["tokens"])
-        z = alpha * codes + sigma * batch.random.normal("noise", codes.shape[1:])
+        z = _noised(codes, batch.random.normal("noise", codes.shape[1:]), gamma)
         self_cond = bootstrap(model, z, gamma, vocabulary, warmup, *self.self_conditioned(batch))
         cross_entropy, surprisal = model.denoise(z, gamma, self_cond, vocabulary, warmup).cross_entropy(batch["tokens"])
-        misfit = (surprisal.mean(1) - schedule.expected_loss(gamma)).square().mean().float()
+        misfit = _misfit(schedule, surprisal, gamma)
         return {"loss": cross_entropy + misfit, "cross_entropy": cross_entropy, "schedule_misfit": misfit}
 
     def init_weights(self, model: LangDiT) -> None:

@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from dit.kernels.fusion import fused
 from dit.models.langdit import LangDiT
 from dit.models.logits import Logits
 from dit.models.schedules import QUANTILE_CUTOFF, GumbelSchedule, alpha_sigma
@@ -27,6 +28,7 @@ def levels(schedule: GumbelSchedule, calls: int) -> Tensor:
     return schedule.level(torch.linspace(*ends, calls, dtype=torch.float64, device=schedule.location.device))
 
 
+@fused
 def euler_step(z: Tensor, estimate: Tensor, gamma: Tensor, next_gamma: Tensor) -> Tensor:
     """Keep the implied noise, (z - alpha xhat) / sigma, and move to the next level. In float64."""
     (alpha, sigma), (next_alpha, next_sigma) = alpha_sigma(gamma.double()), alpha_sigma(next_gamma.double())

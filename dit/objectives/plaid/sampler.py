@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from dit.kernels.fusion import fused
 from dit.models.langdit import LangDiT
 from dit.models.logits import Logits
 from dit.models.schedules import alpha_sigma
@@ -31,6 +32,7 @@ class Euler(Sampler, name="euler"):
         return sample(model, z, request.steps, None, request.temperature).argmax()
 
 
+@fused
 def ancestral_step(z: Tensor, estimate: Tensor, gamma: Tensor, next_gamma: Tensor, noise: Tensor) -> Tensor:
     """A draw from q(z' | z, x = estimate)."""
     (alpha, _), (next_alpha, next_sigma) = alpha_sigma(gamma), alpha_sigma(next_gamma)
@@ -38,6 +40,7 @@ def ancestral_step(z: Tensor, estimate: Tensor, gamma: Tensor, next_gamma: Tenso
     return (1 - fresh) * next_alpha / alpha * z + fresh * next_alpha * estimate + next_sigma * fresh.sqrt() * noise
 
 
+@fused
 def tempered(z: Tensor, estimate: Tensor, gamma: Tensor, temperature: float) -> Tensor:
     """The estimate whose implied noise is divided by the temperature."""
     return estimate / temperature + (1 - 1 / temperature) * z / alpha_sigma(gamma)[0]

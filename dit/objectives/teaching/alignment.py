@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from dit.batch import Batch
 from dit.errors import ComponentError
+from dit.kernels.fusion import fused
 from dit.models.config import DiTConfig
 from dit.models.dit import DiT
 from dit.objectives.base import AuxiliaryLoss, Terms
@@ -36,12 +37,14 @@ class Alignment(AuxiliaryLoss):
         with ExitStack() as hooks:
             outputs = [hooks.enter_context(model.outputs_of(depth - 1)) for depth in self.depths]
             terms = objective(model, batch)
-        alignment = -torch.stack([self._cosine(calls[-1], batch) for calls in outputs]).mean()
+        features, kept = batch["features"], batch.tensors.get("kept")
+        alignment = -torch.stack([self._cosine(calls[-1], features, kept) for calls in outputs]).mean()
         return terms | {"loss": terms["loss"] + self.settings.alignment_weight * alignment, "alignment": alignment}
 
-    def _cosine(self, h: Tensor, batch: Batch) -> Tensor:
-        targets = batch["features"] if self.config.class_token else batch["features"][:, 1:]
-        if h.shape[1] < self.config.tokens:  # This block saw only the tokens that were kept.
-            targets = targets.take_along_dim(batch["kept"][..., None], dim=1)
+    @fused
+    def _cosine(self, h: Tensor, features: Tensor, kept: Tensor | None) -> Tensor:
+        targets = features if self.config.class_token else features[:, 1:]
+        if kept is not None and h.shape[1] < self.config.tokens:  # This block saw only the tokens that were kept.
+            targets = targets.take_along_dim(kept[..., None], dim=1)
         patches = h[:, : targets.shape[1]]  # In-context conditions come last, and have no target.
         return F.cosine_similarity(self.projector(patches).float(), targets, dim=2).mean()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline, ImagePipelineOutput
+from diffusers.image_processor import VaeImageProcessor
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 from torch.nn import functional as F
@@ -36,6 +37,8 @@ class FlowDiTPipeline(DiffusionPipeline):
         config, device = self.transformer.config, self._execution_device
         if not all(0 <= label < config.classes for label in class_labels):
             raise ValueError(f"The labels run from 0 to {config.classes - 1}.")
+        if path_drop and not config.has_sprint:
+            raise ValueError("`path_drop` needs a model that was trained with SPRINT.")
         y = torch.tensor(class_labels, device=device)
         shapes = [(config.channels, config.latent_size, config.latent_size), (config.teacher_width,)]
         state = [randn_tensor((len(y), *shape), generator, device) for shape in shapes[: 1 + config.has_class_token]]
@@ -48,8 +51,8 @@ class FlowDiTPipeline(DiffusionPipeline):
                 weak = self.transformer(*inputs, torch.full_like(y, config.classes), *state[1:], path_drop=path_drop)
                 velocities = [null.lerp(own, guidance_scale) for null, own in zip(weak, velocities, strict=False)]
             state = [x + (later - s) * v for x, v in zip(state, velocities, strict=True)]
-        images = (self._decode(state[0]) / 2 + 0.5).clamp(0, 1).permute(0, 2, 3, 1).cpu().numpy()
-        return ImagePipelineOutput(self.numpy_to_pil(images) if output_type == "pil" else images)
+        images = self._decode(state[0])
+        return ImagePipelineOutput(VaeImageProcessor().postprocess(images, output_type))
 
     def _decode(self, latents: Tensor) -> Tensor:
         config = self.transformer.config

@@ -12,6 +12,7 @@ import torch
 
 from dit.batch import Batch
 from dit.execution import Execution
+from dit.models.config import LATENT_CHANNELS, PIXELS_PER_LATENT
 from dit.models.teacher import Teacher
 from dit.objectives.guidance import drop_labels
 from dit.weights.native import Description
@@ -30,7 +31,10 @@ class LatentDataset(Dataset):
     unit = "images"
 
     def summary(self) -> str:
-        return f"{self.shards.count:,} images of {self.config.classes:,} classes"
+        vae, (channels, side, _) = self.shards.settings["vae"], self.config.latent_shape
+        is_usual = latents.shape_of(self.shards) == (LATENT_CHANNELS, PIXELS_PER_LATENT)
+        space = "" if is_usual else f", as {channels} x {side} x {side} latents of {vae}"
+        return f"{self.shards.count:,} images of {self.config.classes:,} classes{space}"
 
     def recorded(self) -> dict[str, Any]:
         by_sizes = format_1.latents_fingerprint(self.shards.settings, self.shards.shards)

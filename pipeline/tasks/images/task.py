@@ -9,13 +9,13 @@ from dit.models.vae import vae_gflops
 from dit.objectives.base import Objective
 from dit.objectives.flow.loss import Flow
 from dit.objectives.flow.time_shift import shift_for
-from dit.weights.latent_spaces import is_known_space, vae_folder
+from dit.weights.latent_spaces import is_known_space, likely_space, vae_folder
 from dit.weights.native import DEFAULT_VAE, Description, Latents
 from dit.weights.teachers import teacher_folder, teacher_shape
 from infra.errors import UserError
 from infra.launch.jobs import Job
 from infra.storage.files import Location, locate
-from pipeline.identity.networks import find_vae
+from pipeline.identity.networks import find_vae, known_vae
 from pipeline.results.paper import IMAGENET_IMAGES
 from pipeline.scoring.networks import Network
 from pipeline.settings.recipe import Recipe
@@ -79,12 +79,7 @@ class Images(Task):
                 f"{data} was encoded by another autoencoder, or another version of it: {made['vae']}. "
                 "The recipe's `encode.vae`, `extensions` and `components` must be those that made the shards."
             )
-        is_known = recipe.encode.vae != DEFAULT_VAE and is_known_space(recipe.encode.vae)
-        if is_known and (shape := _likely_shape(recipe)) != latents.shape_of(shards):
-            raise UserError(
-                f"The recipe is for {recipe.encode.vae}, with {shape[0]} channels at a stride of {shape[1]}, "
-                f"but {data} was encoded by {made['vae']}. Encode with that one, or change `encode.vae` in the recipe."
-            )
+        _check_autoencoder(recipe.encode.vae, data, shards)
         _check_crops(recipe, data, made.get("crops", False))
         return LatentDataset(data, shards, _config(recipe, len(shards.classes or ()), shards), recipe)
 
@@ -147,6 +142,19 @@ def _config(recipe: Recipe, classes: int, shards: ShardManifest | None = None) -
         derived["teacher_width"] = teacher_shape(train.teacher).hidden_size
     train.check_routing(config := model.config(size, classes, choices, **derived))
     return config
+
+
+def _check_autoencoder(name: str, data: Location, shards: ShardManifest) -> None:
+    """A recipe that names no autoencoder takes any. One that names another than Stable Diffusion's is tuned for it."""
+    if name == DEFAULT_VAE or not is_known_space(name):
+        return
+    shape, known, made = likely_space(name)[:2], known_vae(name), shards.settings
+    is_same = known.encoder == made["encoder"] if known and "encoder" in made else name == made["vae"]
+    if shape != latents.shape_of(shards) or not (is_same or shape == (LATENT_CHANNELS, PIXELS_PER_LATENT)):
+        raise UserError(
+            f"The recipe is for {name}, with {shape[0]} channels at a stride of {shape[1]}, but {data} was "
+            f"encoded by another: {made['vae']}. Encode with that one, or change `encode.vae` in the recipe."
+        )
 
 
 def _check_crops(recipe: Recipe, data: Location, has_crops: bool) -> None:
