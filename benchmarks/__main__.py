@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 import tyro
 
-from benchmarks import images, launches, listing, overheads, restarts, scores, speedrun, text, traffic
+from benchmarks import images, launches, listing, network, overheads, restarts, scores, speedrun, text
 from benchmarks.accuracy import latent_accuracy
 from benchmarks.case import ON_GPU, SHAPES, Case
 from benchmarks.measure import HEADING, cells
@@ -23,7 +23,7 @@ COMPARED = _by_name(images.train, images.sample, images.encode, images.decode, i
 COMPARED |= _by_name(text.train_text, text.sample_text, text.tokenize, scores.fid, scores.genppl, scores.nll)
 COMPARED |= _by_name(restarts.save_and_load, restarts.start_up, speedrun.speedrun)
 COSTS = _by_name(overheads.telemetry, overheads.checkpoint, overheads.s3, overheads.answers)
-COSTS |= _by_name(scores.precision_recall, traffic.collectives, launches.launches, listing.listing)
+COSTS |= _by_name(scores.precision_recall, network.network, launches.launches, listing.listing)
 NOTES = {"accuracy": latent_accuracy, "text-quality": text_quality}
 _SIZES = [
     field.name for field in fields(Case) if field.name not in ("fp8", "kernels", "routed", "source", "random_vae", "s3")

@@ -48,7 +48,6 @@ def _narrow(section: str) -> list[str]:
 
 def _line(calls: Counter[str]) -> str:
     compiled, views = calls.pop("compiled", 0), calls.pop("views", 0)
-    print(calls, file=__import__("sys").stderr)
     return f"{calls.total()} eager operators, {views} views, {compiled} calls of compiled code"
 
 

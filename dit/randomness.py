@@ -7,13 +7,12 @@ SplitMix64 (Steele, Lea and Flood, 2014), computed on int64 tensors, whose arith
 import hashlib
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from dit.kernels.fusion import fused
+from dit.kernels.fusion import fused, table
 
 _GAMMA = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
@@ -39,11 +38,10 @@ def _mix(z: Tensor) -> Tensor:
     return z ^ _top_bits(z, 33)
 
 
-@lru_cache(maxsize=32)
+@table
 def _increments(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """As a table, they cannot be taken by a compiler for addresses, which it might compute in 32 bits."""
-    with torch.inference_mode(False):
-        return ((torch.arange(math.prod(shape), device=device) + 1) * _GAMMA).view(shape)
+    return ((torch.arange(math.prod(shape), device=device) + 1) * _GAMMA).view(shape)
 
 
 @fused

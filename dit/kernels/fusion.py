@@ -4,12 +4,13 @@ longer than a small model's whole step takes a GPU.
 Leave embedding lookups outside: compiled, their gradients are summed in no fixed order.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 
 import torch
+from torch import Tensor
 
 _is_fusing = ContextVar("is_fusing", default=False)
 is_fusing = _is_fusing.get
@@ -32,6 +33,17 @@ def fused[**Arguments, Result](function: Callable[Arguments, Result]) -> Callabl
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         is_eager = torch.compiler.is_compiling() or not is_fusing()
         return (function if is_eager else compiled(function))(*arguments, **options)
+
+    return call
+
+
+def table(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """While fusing, keep the tensors that it makes. Elsewhere they may be stand-ins that have only a shape."""
+    kept = lru_cache(maxsize=32)(function)
+
+    @wraps(function)
+    def call(*arguments: Hashable) -> Tensor:
+        return (function if torch.compiler.is_compiling() or not is_fusing() else kept)(*arguments)
 
     return call
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dit.kernels.fusion import table
 from dit.models.config import TIME_FEATURES
 
 
@@ -29,6 +30,7 @@ def position_table(side: int, width: int) -> Tensor:
     return torch.cat([waves.repeat(side, 1), waves.repeat_interleave(side, dim=0)], dim=1).float()
 
 
+@table
 def rotation(length: int, head_width: int, device: torch.device) -> Tensor:
     """Cosines and sines (2, length, head_width / 2) of the angles i 10000^(-2j / head_width), for rotary positions."""
     pairs, positions = (torch.arange(count, dtype=torch.float64, device=device) for count in (head_width // 2, length))

@@ -1,7 +1,7 @@
 """LangDiT denoises token embeddings. With its six switches off it is LangFlow's network (arXiv 2604.11748)."""
 
 import math
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ from dit.models.schedules import GumbelSchedule, MonotoneSchedule, alpha_sigma
 
 PLAID_LEVEL_FEATURES = 64
 _BYTES_PER_LOGIT = 16
-_rotation = lru_cache(maxsize=8)(torch.inference_mode(False)(rotation))
 
 
 class LangFlowInput(nn.Module):
@@ -111,7 +110,7 @@ class LangDiT(Transformer):
     ) -> Logits:
         """`warmup` is r, the share of the shortcut that is let through."""
         h, condition = self._embed(z, gamma, self_cond)
-        angles = _rotation(z.shape[1], self.config.width // self.config.heads, z.device)
+        angles = rotation(z.shape[1], self.config.width // self.config.heads, z.device)
         for block in self.blocks:
             h = block(h, condition, angles)
         return Logits(vocabulary, *self._features_and_shortcut(h, condition, z, gamma, warmup))

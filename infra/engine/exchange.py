@@ -5,10 +5,15 @@ host wait for the device, and gather the weights while nothing else runs. These 
 """
 
 from collections.abc import Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+
+from infra.launch.rank import Rank
 
 
 def interleaved[Item](flats: Sequence[Item], ranks: int) -> list[Item]:
@@ -19,8 +24,10 @@ def interleaved[Item](flats: Sequence[Item], ranks: int) -> list[Item]:
 class Exchange:
     """Make it after `deepspeed.initialize`, which lays the `flats` in one buffer. Give them in the order of use."""
 
-    def __init__(self, flats: Sequence[nn.Parameter], ranks: int, accumulation: int) -> None:
-        self._shares = {flat: _shares(flat, ranks) if ranks > 1 else [] for flat in flats}
+    def __init__(self, flats: Sequence[nn.Parameter], rank: Rank, accumulation: int) -> None:
+        self._shares = {flat: _shares(flat, rank.count) if rank.count > 1 else [] for flat in flats}
+        # Between two ranks a transfer uses the link one way only, so each way gets a queue of its own.
+        self._groups = {1: _second_group(rank.timeout)} if rank.count == 2 else {}
         # Autograd would sum the micro-batches in bf16, and into a buffer that the next replay of a graph overwrites.
         self._sums = {flat: torch.zeros_like(flat, dtype=torch.float32) for flat in flats if accumulation > 1}
         self._hooks = [flat.register_post_accumulate_grad_hook(self._take) for flat in flats]
@@ -43,7 +50,8 @@ class Exchange:
         if flat.grad is not None:
             gradient = flat.grad.view(-1)
             self._reductions[flat] = [
-                dist.reduce(gradient[part], owner, async_op=True) for owner, part in self._shares[flat]
+                dist.reduce(gradient[part], owner, group=self._groups.get(owner), async_op=True)
+                for owner, part in self._shares[flat]
             ]
 
     def finish_gradients(self) -> None:
@@ -64,7 +72,8 @@ class Exchange:
             self._weights_are_stale = False
             for flat, shares in self._shares.items():
                 self._arrivals[flat] = [
-                    dist.broadcast(flat.data.view(-1)[part], owner, async_op=True) for owner, part in shares
+                    dist.broadcast(flat.data.view(-1)[part], owner, self._groups.get(owner), async_op=True)
+                    for owner, part in shares
                 ]
 
     def wait_for(self, *flats: nn.Parameter) -> None:
@@ -76,6 +85,11 @@ class Exchange:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+
+
+@cache
+def _second_group(timeout: timedelta) -> Any:
+    return dist.new_group(timeout=timeout)
 
 
 def _shares(flat: nn.Parameter, ranks: int) -> list[tuple[int, slice]]:

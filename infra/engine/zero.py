@@ -63,7 +63,7 @@ class Engine[Batch]:
         dist.barrier()
         self._engine, *_ = self._deepspeed.initialize(model=self._model, optimizer=self._optimizer, config=config)
         self._engine.data_parallel_group.set_timeout(rank.timeout)
-        self._exchange = Exchange(flats, rank.count, execution.accumulation) if execution.zero == 1 else None
+        self._exchange = Exchange(flats, rank, execution.accumulation) if execution.zero == 1 else None
         if exchange := self._exchange:
             self._engine.enable_backward_allreduce = False
             for each in self._model.blocks:

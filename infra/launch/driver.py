@@ -39,7 +39,7 @@ def _run_concurrently(jobs: Sequence[Job], launcher: Launcher) -> dict[str, Any]
     with stop.deferred():
         while True:
             for job in sorted({id(job): job for job in ready if id(job) not in started}.values(), key=_priority):
-                count = ranks if job.is_distributed else min(ranks, job.piece_count, len(free))
+                count = job.ranks_among(ranks) if job.is_distributed else min(ranks, job.piece_count, len(free))
                 if stop.is_requested() or not 0 < count <= len(free):
                     break
                 say(f"Starting {job.title}.")
@@ -65,8 +65,8 @@ def _run_concurrently(jobs: Sequence[Job], launcher: Launcher) -> dict[str, Any]
 
 
 def _priority(job: Job) -> tuple[bool, bool]:
-    """Distributed jobs go first, so that training never waits for a score. Then go those that give a result soonest."""
-    return (False, False) if job.is_distributed else (True, bool(job.followers))
+    """Those that give a result soonest go first, so that scores do not wait for trials that are yet to start."""
+    return (True, True) if job.is_distributed else (False, bool(job.followers))
 
 
 @dataclass
@@ -93,7 +93,7 @@ def _run_with_restarts(job: Job, launcher: Launcher, slots: Sequence[int] | None
     policy, placement = RestartPolicy(), launcher.placement
     while True:
         try:
-            return run_job(job, launcher.for_job(job.stage, job.out, slots), start)
+            return run_job(job, launcher.for_job(job, slots), start)
         except Exception as error:
             is_final = placement.launcher == "local" or is_users_mistake(error) or stop.is_requested()
             if is_final or not policy.allows_restart(job, placement.fruitless_restarts):

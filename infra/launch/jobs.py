@@ -30,12 +30,15 @@ class Job(ABC):
     stage: ClassVar[str]
     is_distributed: ClassVar[bool] = False
     owns_folder: ClassVar[bool] = True
+    uses_gpu: ClassVar[bool] = True
 
     out: Location
     label: str = field(default="", repr=False)
     followers: tuple[Job, ...] = field(default=(), repr=False)
     needs: Location | None = field(default=None, repr=False)
     """A follower starts once the job before it has succeeded or, if it needs a file, as soon as that appears."""
+    most_ranks: int | None = field(default=None, repr=False)
+    """A distributed job that is too small for a whole node takes only this many ranks, on one."""
 
     @abstractmethod
     def plan(self, machines: Machines) -> Plan:
@@ -60,6 +63,9 @@ class Job(ABC):
     @property
     def piece_count(self) -> int:
         return 1
+
+    def ranks_among(self, available: int) -> int:
+        return min(available, self.most_ranks or available)
 
     @property
     def title(self) -> str:

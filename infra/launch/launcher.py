@@ -19,12 +19,12 @@ from infra.background import in_thread
 from infra.launch.placement import Placement
 from infra.launch.rank import Rank, Work
 from infra.storage import s3
-from infra.storage.files import Location
 from infra.telemetry import gauges
 from infra.telemetry.prometheus import Exporter
 
 if TYPE_CHECKING:
     from infra.devices import Hardware
+    from infra.launch.jobs import Job
 
 _STDERR = 2
 
@@ -48,10 +48,10 @@ class Launcher(ABC):
     """(i, n) for task i of a Slurm job array, whose n tasks share the pieces of one folder."""
     exporter: Exporter | None = None
 
-    def for_job(self, stage: str, out: Location, slots: Sequence[int] | None = None) -> Self:
+    def for_job(self, job: "Job", slots: Sequence[int] | None = None) -> Self:
         targets, address = self.placement.prometheus_targets, self.placement.prometheus_address
-        exporter = Exporter(targets, address, stage, str(out.resolve())) if targets else None
-        machines = self.machines._replace(ranks=len(slots)) if slots else self.machines
+        exporter = Exporter(targets, address, job.stage, str(job.out.resolve())) if targets else None
+        machines = self.machines._replace(ranks=len(slots) if slots else job.ranks_among(self.machines.ranks))
         return replace(self, machines=machines, slots=slots, exporter=exporter)
 
     def run_distributed[Result](self, work: Work[Result]) -> list[Result]:

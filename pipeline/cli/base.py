@@ -10,15 +10,17 @@ from typing import Any
 import yaml
 from pydantic import PositiveInt
 
+from dit.models.config import ModelConfig
 from infra.errors import UserError
 from infra.launch import ray, stop
 from infra.launch.jobs import Job, Machines, every
 from infra.launch.placement import LauncherName, Placement
-from infra.launch.slurm import script, this_job
+from infra.launch.slurm import partitions, script, this_job
 from infra.storage.files import Location
 from infra.telemetry.terminal import say
 from pipeline.identity.code import PACKAGES
 from pipeline.settings.base import Settings
+from pipeline.settings.recipe import Recipe
 from pipeline.settings.site import Site, site_file
 
 
@@ -100,6 +102,23 @@ def show_plan(job: Job, machines: Machines) -> None:
         say(finished)
     else:
         show_settings(job.stage, job.plan(machines).settings)
+
+
+def assumed_gpus(placement: Placement) -> int:
+    """Count the GPUs of a job for an estimate. Where this machine cannot tell, a node is taken to have eight."""
+    from infra.devices import gpu_count
+    from pipeline.planning.pace import GPUS_IN_A_NODE
+
+    if placement.launcher == "slurm":
+        return partitions.resolve(placement).ranks
+    here = gpu_count() if placement.launcher == "local" else 0
+    return (placement.nodes or 1) * (placement.ranks_per_node or here or GPUS_IN_A_NODE)
+
+
+def show_forecast(recipe: Recipe, config: ModelConfig, placement: Placement) -> None:
+    from pipeline.planning.forecast import forecast
+
+    say(str(forecast(recipe, config, assumed_gpus(placement))))
 
 
 def show_settings(stage: str, settings: dict[str, Any]) -> None:

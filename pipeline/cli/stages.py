@@ -7,7 +7,7 @@ from typing import Annotated
 from infra.errors import UserError
 from infra.launch.jobs import Job
 from infra.telemetry.terminal import say
-from pipeline.cli.base import Launched
+from pipeline.cli.base import Launched, show_forecast
 from pipeline.cli.flags import POSITIONAL
 from pipeline.folders.manifests import MANIFEST
 from pipeline.folders.output import RUN, SAMPLES, run_name
@@ -130,7 +130,17 @@ class Train(TrainSettings, Extensible, Launched):
             check_references([trial], [train], thorough=not self.dry_run)
             return train
 
-        self.launch_one(site, job)
+        if not self.dry_run:
+            return self.launch_one(site, job)
+        from pipeline.tasks import task_of
+
+        task = task_of(recipe := resolve(site, self.recipe, flags))
+        data = self.data or task.default_shards(recipe, site, recipe.source)
+        if self.data or data.exists():
+            self.launch_one(site, job)
+        else:
+            say(f"{data} is not made yet, so the data is not checked.")
+        show_forecast(recipe, task.likely_config(recipe, data), self.placement(site))
 
 
 class Sample(SampleSettings, Extensible, Launched):

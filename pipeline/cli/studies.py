@@ -8,13 +8,14 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat
 
+from dit.models.config import ModelConfig
 from dit.weights.native import Description
 from infra.errors import UserError
 from infra.launch.jobs import every
 from infra.launch.placement import Placement
-from infra.launch.slurm import partitions
 from infra.storage.files import Location
-from pipeline.cli.base import Launched, check_lasting, launch, show_plan, show_settings
+from infra.telemetry.terminal import say
+from pipeline.cli.base import Launched, assumed_gpus, check_lasting, launch, show_forecast, show_plan, show_settings
 from pipeline.cli.flags import POSITIONAL
 from pipeline.cli.scores import show_scores
 from pipeline.folders.manifests import MANIFEST
@@ -49,10 +50,14 @@ class Run(Recipe, Launched):
         from pipeline.training.initial import Initial
 
         recipe, placement = resolve(site, self.recipe, self.given(Recipe)), self.placement(site)
-        task, source, name = task_of(recipe), _source(recipe, site), Path(self.recipe).stem
+        task, name = task_of(recipe), Path(self.recipe).stem
         out = self.out or site.runs / name
         data = self.data or (out / task.shards_kind if recipe.source else task.default_shards(recipe, site, None))
-        check_outside(out, source)
+        if self.dry_run and not (recipe.source or getattr(site, task.site_source)):
+            say(f"There is no source yet, so the data is not checked. {_how_to_name_a_source(recipe)}")
+            self._show(recipe, task.likely_config(recipe, data), placement)
+            return
+        check_outside(out, source := _source(recipe, site))
 
         # What a late stage would refuse is refused now, not after weeks of training.
         (encode, config, labels), machines = task.prepare(recipe, source, data), foresee(placement)
@@ -68,18 +73,24 @@ class Run(Recipe, Launched):
             Initial.of(recipe.train.init_from, Description(model=config, kind="ema"), recipe.extensions)
         if self.dry_run:
             show_plan(encode, machines)
-            if (data / MANIFEST).is_file():
+            if is_encoded := (data / MANIFEST).is_file():
                 show_plan(train, machines)
-            else:
-                show_settings("train", {"model": config.model_dump(mode="json"), "train": _plain(recipe, "train")})
-            show_settings("sample", _plain(recipe, "sample"))
-            show_settings(task.score_section, _plain(recipe, task.score_section))
+            self._show(recipe, config, placement, with_training=not is_encoded)
             return
         *_, last = every([train])
         results = launch([replace(encode, followers=(train,))], placement)
         if not placement.detach:
             refresh_report(out)
             show_scores(results.get(last.name) or last.stored_result(), self.as_json)
+
+    def _show(self, recipe: Recipe, config: ModelConfig, placement: Placement, *, with_training: bool = True) -> None:
+        from pipeline.tasks import task_of
+
+        if with_training:
+            show_settings("train", {"model": config.model_dump(mode="json"), "train": _plain(recipe, "train")})
+        for section in ("sample", task_of(recipe).score_section):
+            show_settings(section, _plain(recipe, section))
+        show_forecast(recipe, config, placement)
 
 
 class Sweep(Recipe, Launched):
@@ -102,10 +113,10 @@ class Sweep(Recipe, Launched):
 
         plan = sweep.Sweep.read(self.file, site, self.given(Recipe), self.out, self.data)
         placement = self.placement(site, plan.file.nodes, plan.file.ranks_per_node)
+        is_sized = placement.nodes or placement.ranks_per_node
         if self.dry_run:
-            if placement.launcher == "slurm":
-                partitions.resolve(placement)
-            print(estimate.estimate(plan, self.tflops))
+            gpus = assumed_gpus(placement)
+            print(estimate.estimate(plan if is_sized else plan.sized(gpus), gpus, self.tflops))
             return
         from infra.launch.execute import foresee
         from pipeline.results.report import refresh_report
@@ -114,7 +125,8 @@ class Sweep(Recipe, Launched):
         from pipeline.tasks import task_of
 
         check_lasting(plan.out)
-        foresee(placement)
+        if (machines := foresee(placement)).hardware.kind == "cuda" and not is_sized:
+            plan = plan.sized(machines.ranks)
         trials, report = [member.trial for member in plan.largest_first()], _report_by_jobs(plan.out, placement)
         encodes = any(trial.trains for trial in trials) and (plan.recipe.source or not (plan.data / MANIFEST).is_file())
         source = _source(plan.recipe, site) if encodes else None
@@ -144,9 +156,15 @@ class Sweep(Recipe, Launched):
 def _source(recipe: Recipe, site: Site) -> Location:
     from pipeline.tasks import task_of
 
-    if source := recipe.source or getattr(site, key := task_of(recipe).site_source):
+    if source := recipe.source or getattr(site, task_of(recipe).site_source):
         return source
-    raise UserError(f"The recipe names no source. Give --source, or set `{key}:` in {site_file()}.")
+    raise UserError(f"The recipe names no source. {_how_to_name_a_source(recipe)}")
+
+
+def _how_to_name_a_source(recipe: Recipe) -> str:
+    from pipeline.tasks import task_of
+
+    return f"Give --source, or set `{task_of(recipe).site_source}:` in {site_file()}."
 
 
 def _report_by_jobs(out: Location, placement: Placement) -> Location | None:

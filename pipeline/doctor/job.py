@@ -21,6 +21,7 @@ from infra.launch.rank import Rank
 from infra.storage.files import Location, write_json
 from pipeline.doctor.findings import Finding, attempt, cached_weights, can_read, can_write
 from pipeline.planning.execution import choose_precision
+from pipeline.planning.pace import SHARE_OF_MATMUL_RATE, Pace, best_node_count
 from pipeline.settings.recipe import Recipe
 
 _REDUCED_VALUES = {"cuda": 2**26, "cpu": 2**20}
@@ -36,6 +37,8 @@ class Examine(Job):
     scratch: Path | None
     recipes: tuple[list[Recipe], str] | None
     """The recipes whose pretrained weights every node must have, and the name that the user gave for them."""
+    pace: Pace | None = None
+    """That of the recipe's training, if the user named one."""
 
     def leave_mark(self) -> None:
         write_json(self.out / _SEEN, [])
@@ -56,8 +59,11 @@ class Examine(Job):
         with rank.process_group():
             collective, everyone = attempt("collective", lambda: _collective(rank)), [[]] * rank.count  # type: ignore[var-annotated]
             dist.all_gather_object(everyone, [each._replace(subject=f"{host}: {each.subject}") for each in own])
+            advice = [_advice(self.pace, rank)] if self.pace and collective.verdict == "ok" else []
             if rank.is_leader:
-                write_json(self.out / _SEEN, [*(each for findings in everyone for each in findings), collective])
+                write_json(
+                    self.out / _SEEN, [*(each for findings in everyone for each in findings), collective, *advice]
+                )
 
     def _of_node(self, rank: Rank) -> Iterator[Finding]:
         if rank.local_index:
@@ -92,10 +98,30 @@ def _scratch(folder: Path, rank: Rank) -> str:
 def _device(rank: Rank) -> str:
     device, precision = rank.device, choose_precision(None, Hardware.here())
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{rank.cores} CPU cores and no GPU"
-    return f"{name}, {matmul_flops(device, Execution(precision=precision).dtype) / 1e12:,.1f} TFLOP/s in {precision}"
+    return f"{name}, {_tflops(rank):,.1f} TFLOP/s in {precision}"
+
+
+def _tflops(rank: Rank) -> float:
+    return matmul_flops(rank.device, Execution(precision=choose_precision(None, Hardware.here())).dtype) / 1e12
+
+
+def _advice(pace: Pace, rank: Rank) -> Finding:
+    dist.all_reduce(leaders := torch.tensor(float(rank.local_index == 0), device=rank.device))
+    if (nodes := int(leaders.item())) == 1:
+        return Finding("note", "nodes", "To learn how many nodes pay for this recipe, give --nodes 2.")
+    speeds = pace.paying_nodes(rank.count // nodes, SHARE_OF_MATMUL_RATE * _tflops(rank), _bus_bandwidth(rank))
+    listed = "; ".join(
+        f"{count} would be {speed:.1f} times as fast as one" for count, speed in speeds.items() if count > 1
+    )
+    return Finding("note", "nodes", f"At these rates, use {best_node_count(speeds)} for this recipe. {listed}".strip())
 
 
 def _collective(rank: Rank) -> str:
+    rate = _bus_bandwidth(rank)
+    return f"{rank.count} ranks agree, at {rate / 1e9:.1f} GB/s each" if rate else "one rank, so nothing was sent"
+
+
+def _bus_bandwidth(rank: Rank) -> float:
     for _ in range(2):  # the first all-reduce opens the connections, so time the second
         values = torch.full((_REDUCED_VALUES[rank.device.type],), rank.index + 1.0, device=rank.device)
         synchronize(rank.device)
@@ -105,7 +131,4 @@ def _collective(rank: Rank) -> str:
         seconds = time.perf_counter() - start
     if (values != rank.count * (rank.count + 1) / 2).any():
         raise UserError("An all-reduce gave a wrong sum. Report these nodes to the cluster's administrators.")
-    sent = 2 * (rank.count - 1) / rank.count * values.nbytes
-    if not sent:
-        return "one rank, so nothing was sent"
-    return f"{rank.count} ranks agree, at {sent / seconds / 1e9:.1f} GB/s each"
+    return 2 * (rank.count - 1) / rank.count * values.nbytes / seconds

@@ -2,17 +2,21 @@
 
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from infra.errors import explain
+from dit.errors import NotFetched
+from infra.errors import UserError, explain
 from infra.launch.execute import execute, foresee
 from infra.launch.placement import Placement
 from infra.storage.files import remove_tree
 from pipeline.doctor.findings import Finding, attempt, cached_weights, can_read, can_write, training_split
 from pipeline.doctor.job import Examine
 from pipeline.folders.manifests import MANIFEST
+from pipeline.planning.pace import Pace
+from pipeline.settings.recipe import Recipe
 from pipeline.settings.site import Site, site_file
 from pipeline.sweeps.sweep import recipes_in
 from pipeline.tasks import task_of
@@ -61,8 +65,17 @@ def examine(
         inputs=readable if is_elsewhere else (),
         scratch=site.scratch,
         recipes=(recipes, name) if recipe and is_elsewhere and has_weights else None,
+        pace=_pace(recipes[0], site) if recipe and is_elsewhere else None,
     )
     yield from _on_nodes(job, replace(placement, fruitless_restarts=0, stall_seconds=_LONGEST_SILENCE_SECONDS))
+
+
+def _pace(recipe: Recipe, site: Site) -> Pace | None:
+    """A recipe whose model cannot be told yet, as a sweep's of existing runs, gets no advice."""
+    with suppress(UserError, NotFetched):
+        task = task_of(recipe)
+        return Pace.of(task.likely_config(recipe, task.default_shards(recipe, site, recipe.source)), recipe.train)
+    return None
 
 
 def _on_nodes(job: Examine, placement: Placement) -> Iterator[Finding]:

@@ -72,7 +72,8 @@ def plan_training(settings: TrainSettings, spec: TrainSpec, machines: Machines) 
         # ZeRO-3 moves the weights, and a graph's buffers would undo what checkpointing saves.
         cuda_graphs=settings.cuda_graphs and hardware.kind == "cuda" and settings.zero < 3 and not checkpointing,
     )
-    fitting = _fitting_micro_batch(spec, settings, execution, machines)
+    state, example = memory_needs(spec, settings, execution, ranks)
+    fitting = memory.fitting_micro_batch(rank_batch, example, memory.activation_budget(hardware, state))
     if rank_batch % (micro_batch := settings.micro_batch or fitting):
         raise UserError(
             f"The micro-batch, {micro_batch}, does not divide the {rank_batch} examples that each rank takes of the "
@@ -83,7 +84,9 @@ def plan_training(settings: TrainSettings, spec: TrainSpec, machines: Machines) 
     return settings.model_copy(update=chosen), execution
 
 
-def _fitting_micro_batch(spec: TrainSpec, settings: TrainSettings, execution: Execution, machines: Machines) -> int:
+def memory_needs(spec: TrainSpec, settings: TrainSettings, execution: Execution, ranks: int) -> tuple[float, int]:
+    """Estimate the bytes that a rank holds whatever its batch, and those for each example in a pass."""
+
     def count() -> tuple[int, int, int]:
         """Running the loss on `meta` also shows most mistakes in an extension, before any job is queued."""
         model = counting.on_meta(spec.build)
@@ -93,10 +96,5 @@ def _fitting_micro_batch(spec: TrainSpec, settings: TrainSettings, execution: Ex
         return values, sum(weight.numel() for weight in model.parameters()), model.workspace_bytes()
 
     values, parameters, workspace = counted_once(count, spec, execution.precision)
-    state = (
-        memory.state_bytes(parameters, machines.ranks, execution.zero, execution.dtype, settings.averages) + workspace
-    )
-    budget = memory.activation_budget(machines.hardware, state)
-    return memory.fitting_micro_batch(
-        settings.global_batch // machines.ranks, values * execution.dtype.itemsize, budget
-    )
+    state = memory.state_bytes(parameters, ranks, execution.zero, execution.dtype, settings.averages) + workspace
+    return state, values * execution.dtype.itemsize

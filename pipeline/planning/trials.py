@@ -38,6 +38,7 @@ class Trial:
     run: Location
     evaluations: list[Evaluation]
     trains: bool = True
+    most_ranks: int | None = None
 
     def check(self, model: ModelConfig, labels: Collection[int] | None = None) -> None:
         """`labels` are those that have images, where that is known."""

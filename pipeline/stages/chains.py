@@ -45,6 +45,7 @@ class Chains:
             data=trial.data,
             recipe=recipe.for_training(),
             scratch=self.site.scratch,
+            most_ranks=trial.most_ranks,
             followers=tuple(followers),
         )
         return [train]

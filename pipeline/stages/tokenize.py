@@ -34,7 +34,7 @@ _CHARACTERS_IN_A_RUN = 1_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenize(Job):
-    stage = "tokenize"
+    stage, uses_gpu = "tokenize", False
 
     recorded: dict[str, Any]
     corpus: Corpus = field(repr=False)

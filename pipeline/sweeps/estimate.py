@@ -7,6 +7,8 @@ from dit.weights.native import checkpoints
 from infra.telemetry.terminal import table
 from pipeline.folders.manifests import MANIFEST
 from pipeline.folders.output import Output, run_output, stored_settings
+from pipeline.planning.forecast import Forecast, forecast
+from pipeline.planning.pace import ASSUMED_GPU
 from pipeline.planning.trials import Evaluation
 from pipeline.results.scores import scores_in
 from pipeline.settings.idle import idle_in_a_run
@@ -24,32 +26,38 @@ class _Work(NamedTuple):
     gflops: float
     stored_bytes: float
     is_done: bool = False
+    forecast: Forecast | None = None
+
+    def gpu_hours(self, tflops: float) -> float:
+        if self.forecast:
+            return self.forecast.ranks * self.forecast.hours
+        return self.gflops * _FLOPS_PER_GFLOP / (tflops * 1e12) / 3600
 
 
-def estimate(sweep: Sweep, tflops: float) -> str:
-    jobs = list(_jobs(sweep))
+def estimate(sweep: Sweep, gpus: int, tflops: float) -> str:
+    jobs = list(_jobs(sweep, gpus, tflops))
     left = [job for job in jobs if not job.is_done]
-    jobs.append(_Work("total to do", None, sum(job.gflops for job in left), sum(job.stored_bytes for job in left)))
-    rows = [("job", "Gflops a dense pass", "Gflops in all", "GPU-hours", "GB", "")]
-    rows += [
-        (
-            job.title,
-            f"{job.gflops_of_a_pass:.5g}" if job.gflops_of_a_pass else "",
-            f"{job.gflops:.3g}",
-            f"{job.gflops * _FLOPS_PER_GFLOP / (tflops * 1e12) / 3600:,.1f}",
-            f"{job.stored_bytes / 1e9:,.1f}",
-            "done" if job.is_done else "",
-        )
-        for job in jobs
+    total = _Work("total to do", None, sum(job.gflops for job in left), sum(job.stored_bytes for job in left))
+    rows = [
+        ("job", "Gflops a dense pass", "Gflops in all", "GPU-hours", "GB", "GPUs", "hours", "GB a GPU", "limit", "")
     ]
+    rows += [_row(job, job.gpu_hours(tflops)) for job in jobs]
+    rows.append(_row(total, sum(job.gpu_hours(tflops) for job in left)))
     return (
-        f"{table(rows, '<>>>><')}\n\nOutput: {sweep.out}.\n"
-        f"GPU-hours assume a steady {tflops:g} TFLOP/s (--tflops), which small models do not reach. "
-        "Scoring is left out."
+        f"{table(rows, '<>>>>>>><<')}\n\nOutput: {sweep.out}.\n"
+        f"This is a model. It assumes {gpus} x {ASSUMED_GPU} at a steady {tflops:g} TFLOP/s each (--tflops), and for "
+        "training a floor that the host sets. Scoring and traffic between nodes are left out."
     )
 
 
-def _jobs(sweep: Sweep) -> Iterator[_Work]:
+def _row(job: _Work, gpu_hours: float) -> tuple:
+    one_pass, own = f"{job.gflops_of_a_pass:.5g}" if job.gflops_of_a_pass else "", job.forecast
+    training = (str(own.ranks), f"{own.hours:,.1f}", f"{own.gigabytes:,.0f}", own.limit) if own else ("",) * 4
+    sizes = (f"{job.gflops:.3g}", f"{gpu_hours:,.1f}", f"{job.stored_bytes / 1e9:,.1f}")
+    return (job.title, one_pass, *sizes, *training, "done" * job.is_done)
+
+
+def _jobs(sweep: Sweep, gpus: int, tflops: float) -> Iterator[_Work]:
     if any(member.trial.trains for member in sweep.members) and not (sweep.data / MANIFEST).is_file():
         gflops, size = task_of(sweep.recipe).preparation_cost(sweep.recipe)
         yield _Work(f"make {sweep.data}" + ("" if size else " (not estimated)"), None, gflops, size)
@@ -57,8 +65,9 @@ def _jobs(sweep: Sweep) -> Iterator[_Work]:
         trial, cost, train = member.trial, member.cost, member.trial.recipe.train
         if trial.trains:
             stored = train.keep_checkpoints * cost.checkpoint_bytes(train) + cost.snapshot_bytes(train, 0)
+            expected = forecast(trial.recipe, member.model, trial.most_ranks or gpus, tflops)
             is_done = _is_trained(member, (sweep.data / MANIFEST).is_file())
-            yield _Work(f"train {trial.name}", cost.gflops, member.training_gflops, stored, is_done)
+            yield _Work(f"train {trial.name}", cost.gflops, member.training_gflops, stored, is_done, expected)
         for each in trial.evaluations:
             generator = task_of(member.model).foreseen_generator(each.scorings[0], member.model)
             gflops = evaluation_gflops(generator, cost, each.settings)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ from pipeline.folders.manifests import MANIFEST
 from pipeline.folders.output import RUN, SAMPLES
 from pipeline.identity.differences import flatten
 from pipeline.planning.costs import Cost
+from pipeline.planning.forecast import fitting_ranks
 from pipeline.planning.trials import Trial, Variant, evaluations, to_train
 from pipeline.results.runs import Run, find_runs
 from pipeline.settings.base import read_settings
@@ -105,6 +106,15 @@ class Sweep:
         recipes = [each for m in members for evaluation in m.trial.evaluations for each in evaluation.scorings]
         refuse_idle(recipes or [recipe], [*base, *(change.layer for change in (*to_run, *ways)), flags])
         return cls(file, recipe, out, data, members)
+
+    def sized(self, gpus: int) -> Self:
+        """Give each trial as many of a node's `gpus` as it needs, so that small ones share the node."""
+
+        def sized(member: Member) -> Member:
+            ranks = fitting_ranks(member.trial.recipe, member.model, gpus) if member.trial.trains else None
+            return replace(member, trial=replace(member.trial, most_ranks=ranks))
+
+        return replace(self, members=list(map(sized, self.members))) if len(self.members) > 1 else self
 
     def largest_first(self) -> list[Member]:
         return sorted(self.members, key=lambda member: (member.training_gflops, member.cost.gflops), reverse=True)

@@ -68,7 +68,7 @@ def test_the_first_two_commands_survive_five_requeues_and_a_pull(site, source, t
     assert_undisturbed(run, on_two_ranks)
     log = Path(f"slurm-{job}.out").read_text()
     assert ("of the time limit is left" in log, log.count("on request"), log.count("after a fault")) == (True, 4, 1)
-    assert {"zero": 2, "steps": 300}.items() <= read_json(run / "manifest.json")["settings"]["train"].items()
+    assert {"zero": 1, "steps": 300}.items() <= read_json(run / "manifest.json")["settings"]["train"].items()
     assert not list(Path().glob("*.frozen"))
 
 

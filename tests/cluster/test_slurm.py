@@ -105,6 +105,16 @@ def test_a_sweep_goes_on_past_a_failed_trial_and_then_does_only_what_is_missing(
     assert not submitted(dit.ok("sweep", sweep).err)
 
 
+def test_a_small_trial_takes_one_gpu_of_its_node_and_tokenizing_takes_none(site, dit, recipe, latents):
+    site(launcher="slurm", slurm={"options": {"mem-per-gpu": "2G"}})
+    sweep = write_sweep(recipe, latents, trials={"train.seed": [1, 2]})
+    first, *others = submitted(dit.ok("sweep", sweep, detach=True).err)
+    (tokenizing,) = submitted(dit.ok("tokenize", "embedded:prose", "tokens", tokenizer="embedded:prose-bpe").err)
+    assert (described(first)["TresPerNode"].endswith("gpu:1"), "TresPerNode" in described(tokenizing)) == (True, False)
+    assert final_state(first) == "COMPLETED"
+    output_of("scancel", *others)
+
+
 def test_text_goes_through_slurm_and_s3(site, dit, bucket):
     site(launcher="slurm", nodes=2, ranks_per_node=1, scratch="node", data=f"{bucket}/data", runs=f"{bucket}/runs")
     (bucket / "prose.jsonl.xz").write_bytes((DATA / "prose.jsonl.xz").read_bytes())

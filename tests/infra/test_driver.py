@@ -67,7 +67,7 @@ def test_a_follower_starts_when_its_file_appears_while_the_job_goes_on():
     assert run_jobs([job], devices(capacity=3, ranks=2))[job.name] is True
 
 
-def test_waiting_distributed_jobs_go_first_and_a_failure_stops_only_its_own_followers():
+def test_scores_go_before_waiting_trials_and_a_failure_stops_only_its_own_followers():
     started = []
 
     def trial(name, **more):
@@ -77,7 +77,14 @@ def test_waiting_distributed_jobs_go_first_and_a_failure_stops_only_its_own_foll
     trials = [trial("large"), trial("broken", work=failing(Fault("no GPU"))), trial("small")]
     with pytest.raises(Fault, match=r"1 of 6 jobs failed.*\n  distributed broken: no GPU$"):
         run_jobs(trials, devices())
-    assert started == ["large", "broken", "small", "score-large", "score-small"]
+    assert started == ["large", "score-large", "broken", "small", "score-small"]
+
+
+def test_small_trials_share_a_node():
+    together = threading.Barrier(3, timeout=60)
+    sizes = {"a": 4, "b": 2, "c": 2}
+    small = [Distributed(out=Path(name), most_ranks=ranks, work=together.wait) for name, ranks in sizes.items()]
+    assert sorted(run_jobs(small, devices(capacity=8, ranks=8)).values()) == [0, 1, 2]
 
 
 def test_restarts_go_on_while_they_get_somewhere_and_never_follow_a_users_error():

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from benchmarks.traffic import Traffic
 from dit.execution import Execution
 from dit.models.config import Routing
 from dit.models.routing import Route
@@ -26,6 +25,7 @@ from infra.errors import UserError
 from tests import imitation
 from tests.dit.toy import text_batch, text_loss, text_model
 from tests.infra.engines import RATE, Problem
+from tests.infra.traffic import Traffic
 from tests.support import joined, launch, random_model, relative_error, taught_batch, taught_model
 
 BLOCKS = ("adaln-zero", "adaln", "cross-attention", "in-context")
@@ -100,7 +100,7 @@ def test_the_compiled_path_gives_the_same_gradients_from_one_compilation():
         torch.compiler.reset()
         counters.clear()
         assert problem.gradient_error(rank, zero=2, dtype=BF16, micro_batch=2, compile=True) < 0.02
-        assert counters["stats"]["unique_graphs"] == 3  # the block, the norm and the update
+        assert counters["stats"]["unique_graphs"] == 4  # the block, the norm, the scalars and the update
         assert problem.gradient_error(rank, zero=3, dtype=BF16, micro_batch=2, compile=True) < 0.02
 
     on_ranks(1, check)
@@ -179,24 +179,70 @@ def test_the_speedruns_gradients_equal_the_plain_models_on_two_ranks():
 
 
 def check_collectives(rank):
-    """Each gradient is sent once in float32, while the backward pass goes on, and each weight comes back in bf16."""
-    problem = Problem(random_model(depth=6, width=96), global_batch=2 * rank.count)
-    for zero, accumulation in ((1, 2), (2, 1), (2, 2), (3, 1)):
-        engine = problem.engine(rank, AdamW(), zero=zero, dtype=BF16, micro_batch=2 // accumulation)
+    """Each gradient is sent in bf16 while the backward pass goes on, and under ZeRO-1 only once. So is each weight."""
+    problem = Problem(random_model(depth=6, width=96), global_batch=4 * rank.count)
+    parameters = len(joined(problem.model.state_dict()))
+    for zero, accumulation in ((1, 1), (1, 4), (2, 1), (2, 2), (3, 1)):
+        engine = problem.engine(rank, AdamW(), zero=zero, dtype=BF16, micro_batch=4 // accumulation)
         engine.step(problem.micro_batches(0), RATE)
         with Traffic() as traffic:
             engine.step(problem.micro_batches(1), RATE)
-        found, reduction = traffic.collectives(least_bytes=1024), "reduce_scatter" if zero == 3 else "allreduce"
-        times, parameters = accumulation if zero > 1 else 1, len(joined(problem.model.state_dict()))
-        assert found.keys() == {reduction, "allgather"}
-        assert found[reduction] == (7 * times, pytest.approx(4 * times * parameters, rel=0.01))
+        found, names = traffic.collectives(least_bytes=1024), [name for name, _ in traffic.events]
+        reduction, gather = {
+            1: ("reduce", "broadcast"),
+            2: ("reduce", "allgather"),
+            3: ("reduce_scatter", "allgather"),
+        }[zero]
+        times = accumulation if zero > 1 else 1
+        assert found.keys() == {reduction, gather}
+        assert found[reduction][1] == pytest.approx(2 * times * parameters, rel=0.01)
         if zero < 3:
-            assert found["allgather"] == (1, pytest.approx(2 * parameters, rel=0.01))
-            assert sum(name != "mm" and size < 1024 for name, size in traffic.events) == 1  # the norm
+            assert found[gather][1] == pytest.approx(2 * parameters, rel=0.01)
+            assert names.count("allreduce") == 1  # the norm
         else:
-            assert 2 * parameters < found["allgather"][1] < 4.04 * parameters
-        names = [name for name, _ in traffic.events]
+            assert 2 * parameters < found[gather][1] < 4.04 * parameters
         assert "mm" in names[names.index(reduction) :]
+
+
+def check_the_head_leaves_first(rank):
+    """Under ZeRO-1 no gradient waits for the next one, and the head's does not wait for the embedding's."""
+    model, loss = text_model("R7", "langflow", depth=3, vocabulary=4096), text_loss("langflow")
+    execution = Execution(precision="bf16", micro_batch=2)
+    groups = dict.fromkeys(model.float32_names(), ParameterGroup())
+    batch = text_batch(rows=2)
+    engine = Engine(model, loss, batch, AdamW(groups=groups), execution, rank)
+    with Traffic() as traffic:
+        engine.step([batch], RATE)
+    events = traffic.events[[name for name, _ in traffic.events].index("reduce") :]
+    bursts = [
+        sum(size for _, size in group) for name, group in itertools.groupby(events, lambda x: x[0]) if name == "reduce"
+    ]
+    assert bursts[0] == 2 * model.head.out.weight.numel()
+    assert len(bursts) == 1 + 3 + 1
+
+
+def test_a_large_heads_gradient_leaves_before_the_blocks_run_backward():
+    on_ranks(2, check_the_head_leaves_first)
+
+
+def check_the_sum_in_bf16(rank):
+    """The reference is the float32 sum of the gradients that the ranks have computed in bf16."""
+    problem = Problem(random_model(), global_batch=2 * rank.count)
+    model = copy.deepcopy(problem.model).cast_weights(BF16)
+    engine = problem.engine(rank, AdamW(betas=(0.0, 0.999)), zero=1, dtype=BF16, micro_batch=1)
+    engine.step(problem.micro_batches(0), 0.0)
+    own = [torch.autograd.grad(problem.loss(model, x)["loss"], [*model.parameters()]) for x in problem.micro_batches(0)]
+    names = dict(model.named_parameters())
+    dist.all_reduce(expected := sum(joined(dict(zip(names, each, strict=True))).float() for each in own))
+    state = engine.gather()
+    if rank.is_leader:
+        print(error := relative_error(joined(state.parts["exp_avg"]), expected / (2 * rank.count)))
+        assert error < 0.01
+
+
+@pytest.mark.slow
+def test_eight_ranks_sum_in_bf16_to_within_a_hundredth():
+    on_ranks(8, check_the_sum_in_bf16)
 
 
 def test_the_collectives_of_a_step_and_routing_on_graphs():

@@ -24,13 +24,13 @@ from infra.background import in_thread
 from infra.devices import Hardware
 from infra.errors import RankLost, Stopped, UserError, is_users_mistake, likeliest_cause
 from infra.launch import stop
+from infra.launch.jobs import Job
 from infra.launch.launcher import Launcher, Machines
 from infra.launch.placement import Placement
 from infra.launch.processes import picklable
 from infra.launch.rank import Rank, Work, open_store
 from infra.launch.ray import ADDRESS_FILE, has_working_dir
 from infra.storage import s3
-from infra.storage.files import Location
 from infra.telemetry.terminal import say
 
 _ROOM_POLL_SECONDS = 60
@@ -63,8 +63,10 @@ class RayLauncher(Launcher):
         guess = Machines(ranks, Hardware.typical(gpu=most_gpus > 0))
         return cls(placement=placement, machines=guess, capacity=room, resources=resources, slots_per_node=max(slots))
 
-    def for_job(self, stage: str, out: Location, slots: Sequence[int] | None = None) -> Self:
-        launcher = super().for_job(stage, out, slots)
+    def for_job(self, job: Job, slots: Sequence[int] | None = None) -> Self:
+        launcher = super().for_job(job, slots)
+        if not job.uses_gpu:
+            return replace(launcher, resources=self.resources | {"GPU": 0})
         return replace(launcher, machines=launcher.machines._replace(hardware=self._worker_hardware))
 
     @cached_property

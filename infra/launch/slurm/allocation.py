@@ -45,11 +45,13 @@ class SlurmLauncher(Launcher):
         if _check_gpus() and not torch.cuda.is_available():
             say("Warning: Slurm has granted GPUs, but this node has none of NVIDIA's. The job runs on the CPU.")
         was_submitted = "SUBMITIT_EXECUTOR" in os.environ
-        per_node = 1 if was_submitted and not job.is_distributed else count_ranks(placement.ranks_per_node)
+        per_node = (
+            1 if was_submitted and not job.is_distributed else count_ranks(job.most_ranks or placement.ranks_per_node)
+        )
         machines = Machines(this_job.nodes() * per_node, Hardware.here())
         part = this_job.array_part() if was_submitted else None  # a user's own array runs another command in each task
         launcher = cls(placement=placement, machines=machines, part=part, ranks_per_node=per_node, folder=folder)
-        return launcher.for_job(job.stage, job.out)
+        return launcher.for_job(job)
 
     def _run_rank(self, work: Work, cwd: Path, rank: Rank) -> object:
         _check_gpus()

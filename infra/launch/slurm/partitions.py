@@ -23,6 +23,7 @@ _FROM_ENVIRONMENT = {
     "mem-per-gpu": ("SBATCH_MEM_PER_GPU",),
 }
 _MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}
+_GPU_OPTIONS = ("gpu", "gres")
 _USABLE_MEMORY = 0.9  # a node may keep some for itself
 
 
@@ -60,12 +61,20 @@ class Request:
     def ranks(self) -> int:
         return self.nodes * self.ranks_per_node
 
-    def sbatch_options(self, nodes: int, ranks_per_node: int) -> dict[str, str | bool]:
+    def sbatch_options(self, nodes: int, ranks_per_node: int, *, uses_gpu: bool = True) -> dict[str, str | bool]:
         """Ask for one task on each node, which starts that node's ranks."""
         shape = {"nodes": nodes, "ntasks-per-node": 1, "cpus-per-task": ranks_per_node * self.cpus_per_rank}
         if self.megabytes_per_rank:
             shape["mem"] = ranks_per_node * self.megabytes_per_rank
         options = {name: str(value) for name, value in shape.items()} | self.options
+        if not uses_gpu:  # A job that asks for no GPU may not ask for memory by the GPU either.
+            if memory := options.get("mem-per-gpu"):
+                options["mem"] = memory
+            return {
+                name: value
+                for name, value in options.items()
+                if not name.startswith(_GPU_OPTIONS) and not name.endswith("-per-gpu")
+            }
         if self.has_gpus:
             options["gpus-per-node"] = f"{self.gpu_type}:{ranks_per_node}".removeprefix(":")
         return options

@@ -37,7 +37,7 @@ def submit_and_wait(jobs: Sequence[Job], placement: Placement) -> dict[str, Any]
     machines, monitor = submitter.machines, JobMonitor(jobs, submitter.folder)
     for job in jobs:
         try:
-            job.plan(machines)
+            job.plan(machines._replace(ranks=job.ranks_among(machines.ranks)))
             download_inputs([job])
             submitter.submit(job)
             submitted.append(job)
@@ -106,8 +106,8 @@ class Submitter:
 
     def _send(self, job: Job, after: str | None) -> str:
         request, folder = self._request, self.folder / job.name
-        shape = (request.nodes, request.ranks_per_node) if job.is_distributed else (1, 1)
-        options = request.sbatch_options(*shape) | {"job-name": job.name}
+        shape = (request.nodes, job.ranks_among(request.ranks_per_node)) if job.is_distributed else (1, 1)
+        options = request.sbatch_options(*shape, uses_gpu=job.uses_gpu) | {"job-name": job.name}
         if after:
             options |= {"dependency": after, "kill-on-invalid-dep": "yes"}
         placement = replace(self._placement.with_code_in(self._code), ranks_per_node=request.ranks_per_node)
