@@ -11,6 +11,7 @@ import torch
 from benchmarks.inputs import random_vae
 from dit.execution import Execution
 from dit.kernels import activation
+from dit.kernels.fusion import fusing
 from dit.models.config import PAPER_MODELS
 from dit.models.teacher import Teacher
 from dit.models.vae import VAE
@@ -21,7 +22,7 @@ from infra.engine.optimizer import AdamW, ParameterGroup
 from infra.engine.zero import Engine
 from pipeline.folders.weights import prepare_for_sampling
 from tests.dit.toy import text_batch, text_loss, text_model
-from tests.infra.engines import Problem
+from tests.infra.engines import RATE, Problem
 from tests.support import (
     Dit,
     activations_of,
@@ -79,6 +80,11 @@ def check_gradients(zero, rank):
             options = {"zero": zero, "micro_batch": micro_batch, "compile": True, "cuda_graphs": zero < 3}
             assert problem.gradient_error(rank, dtype=torch.bfloat16, **options) < 0.02
             assert problem.gradient_error(rank, dtype=torch.float32, **options) < 1e-4
+        engine = problem.engine(rank, AdamW(), dtype=torch.float32, **options)
+        for step in range(3):  # From the second on, the weights have come from other ranks.
+            engine.step(problem.micro_batches(step), RATE)
+        moments, (expected, _) = engine.gather().parts["exp_avg"], problem.plain_training(AdamW(), steps=3)
+        assert not rank.is_leader or relative_error(joined(moments), joined(expected["exp_avg"])) < 1e-3
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -166,6 +172,8 @@ def test_a_step_never_waits_for_the_device(zero):
 def test_random_draws_equal_the_cpus():
     cpu, gpu = (RowRandom.of(torch.arange(9, device=device), 1).normal("x", (999,)) for device in ("cpu", CUDA))
     assert relative_error(gpu, cpu) < 1e-7
+    with fusing(True):
+        assert relative_error(RowRandom.of(torch.arange(9, device=CUDA), 1).normal("x", (999,)), cpu) < 1e-7
 
 
 @torch.no_grad()

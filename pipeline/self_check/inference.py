@@ -136,7 +136,8 @@ class _ModelProbe(Probe):
 
         @fusing(execution.compile)
         def call(*inputs: Tensor) -> dict[str, Pending]:
-            return {name: Pending(x.cpu) for name, x in self._call(model, *inputs).items()}
+            noise = RowRandom.of(torch.arange(len(inputs[0]), device=device)).normal("check", inputs[0].shape[1:])
+            return {name: Pending(x.cpu) for name, x in (self._call(model, *inputs) | {"noise": noise}).items()}
 
         return call
 

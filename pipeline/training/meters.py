@@ -25,7 +25,7 @@ class Meters:
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
-        """Time the forward pass. Under ZeRO 1 and 2 it has no collectives, so it includes no wait for other ranks."""
+        """Time the forward pass. Under ZeRO 1 and 2 it waits for no other rank's pass, but may for the network."""
         start = self._now()
         yield
         self._forward = (start, self._now())
