@@ -1,7 +1,7 @@
 """What ranks send each other under ZeRO-1: each gradient once, to its owner, and each weight once, from its owner.
 
 DeepSpeed decides who owns what, and keeps the float32 shards. Its own transfers would start a block late, make the
-host wait for the device, and gather the weights while nothing else runs. These go on beside the two passes.
+host wait for the device, and gather the weights while nothing else runs. These go on beside the blocks.
 """
 
 from collections.abc import Sequence

@@ -104,21 +104,41 @@ def show_plan(job: Job, machines: Machines) -> None:
         show_settings(job.stage, job.plan(machines).settings)
 
 
-def assumed_gpus(placement: Placement) -> int:
-    """Count the GPUs of a job for an estimate. Where this machine cannot tell, a node is taken to have eight."""
+def known_gpus(placement: Placement) -> int | None:
+    """Count the GPUs of a job for a forecast. None means that this machine cannot tell."""
     from infra.devices import gpu_count
     from pipeline.planning.pace import GPUS_IN_A_NODE
 
     if placement.launcher == "slurm":
         return partitions.resolve(placement).ranks
-    here = gpu_count() if placement.launcher == "local" else 0
-    return (placement.nodes or 1) * (placement.ranks_per_node or here or GPUS_IN_A_NODE)
+    per_node = placement.ranks_per_node or (gpu_count() if placement.launcher == "local" else 0)
+    return (placement.nodes or 1) * (per_node or GPUS_IN_A_NODE) if per_node or placement.nodes else None
 
 
 def show_forecast(recipe: Recipe, config: ModelConfig, placement: Placement) -> None:
     from pipeline.planning.forecast import forecast
 
-    say(str(forecast(recipe, config, assumed_gpus(placement))))
+    if (expected := forecast(recipe, config, known_gpus(placement))).hours >= 0.05:
+        say(str(expected))
+
+
+def check_without_data(recipe: Recipe, config: ModelConfig, placement: Placement, *, samples: bool) -> None:
+    """Refuse what can be refused before there is any data, and print the training's settings."""
+    from dit.weights.native import Description
+    from infra.launch.execute import foresee
+    from pipeline.tasks import task_of
+    from pipeline.training.initial import Initial
+
+    foresee(placement)
+    if samples:
+        task_of(recipe).foreseen_generator(recipe, config).check(recipe.sample)
+    if recipe.train.init_from:
+        Initial.of(recipe.train.init_from, Description(model=config, kind="ema"), recipe.extensions)
+    show_training(recipe, config)
+
+
+def show_training(recipe: Recipe, config: ModelConfig) -> None:
+    show_settings("train", {"model": config.model_dump(mode="json"), "train": recipe.train.model_dump(mode="json")})
 
 
 def show_settings(stage: str, settings: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 from infra.errors import UserError
 from infra.launch.jobs import Job
 from infra.telemetry.terminal import say
-from pipeline.cli.base import Launched, show_forecast
+from pipeline.cli.base import Launched, check_without_data, show_forecast
 from pipeline.cli.flags import POSITIONAL
 from pipeline.folders.manifests import MANIFEST
 from pipeline.folders.output import RUN, SAMPLES, run_name
@@ -109,16 +109,20 @@ class Train(TrainSettings, Extensible, Launched):
         for section, shared in (("encode", "size"), ("tokenize", "tokenizer")):
             flags[section] = {shared: getattr(self, shared)} if getattr(self, shared) else {}
 
-        def job() -> Job:
-            from pipeline.planning.trials import Trial, Variant, to_train
-            from pipeline.stages.chains import Chains, check_references
-            from pipeline.tasks import task_of
-
+        def resolved() -> Recipe:
             recipe = resolve(site, self.recipe, flags)
             if not recipe.train.score_every and (idle := {"sample", "fid", "genppl"} & self.model_fields_set):
                 raise UserError(
                     f"The --{min(idle)} flags need --score-every, so they would do nothing. Leave them out."
                 )
+            return recipe
+
+        def job() -> Job:
+            from pipeline.planning.trials import Trial, Variant, to_train
+            from pipeline.stages.chains import Chains, check_references
+            from pipeline.tasks import task_of
+
+            recipe = resolved()
             data = self.data or task_of(recipe).default_shards(recipe, site, recipe.source)
             name = run_name(out := self.out or site.runs / Path(self.recipe).stem / RUN)
             trial = Trial(name, recipe, data, out, [])
@@ -134,13 +138,16 @@ class Train(TrainSettings, Extensible, Launched):
             return self.launch_one(site, job)
         from pipeline.tasks import task_of
 
-        task = task_of(recipe := resolve(site, self.recipe, flags))
+        task, placement = task_of(recipe := resolved()), self.placement(site)
         data = self.data or task.default_shards(recipe, site, recipe.source)
         if self.data or data.exists():
             self.launch_one(site, job)
         else:
             say(f"{data} is not made yet, so the data is not checked.")
-        show_forecast(recipe, task.likely_config(recipe, data), self.placement(site))
+            check_without_data(
+                recipe, task.likely_config(recipe, data), placement, samples=bool(recipe.train.score_every)
+            )
+        show_forecast(recipe, task.likely_config(recipe, data), placement)
 
 
 class Sample(SampleSettings, Extensible, Launched):

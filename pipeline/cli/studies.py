@@ -15,7 +15,17 @@ from infra.launch.jobs import every
 from infra.launch.placement import Placement
 from infra.storage.files import Location
 from infra.telemetry.terminal import say
-from pipeline.cli.base import Launched, assumed_gpus, check_lasting, launch, show_forecast, show_plan, show_settings
+from pipeline.cli.base import (
+    Launched,
+    check_lasting,
+    check_without_data,
+    known_gpus,
+    launch,
+    show_forecast,
+    show_plan,
+    show_settings,
+    show_training,
+)
 from pipeline.cli.flags import POSITIONAL
 from pipeline.cli.scores import show_scores
 from pipeline.folders.manifests import MANIFEST
@@ -55,7 +65,8 @@ class Run(Recipe, Launched):
         data = self.data or (out / task.shards_kind if recipe.source else task.default_shards(recipe, site, None))
         if self.dry_run and not (recipe.source or getattr(site, task.site_source)):
             say(f"There is no source yet, so the data is not checked. {_how_to_name_a_source(recipe)}")
-            self._show(recipe, task.likely_config(recipe, data), placement)
+            check_without_data(recipe, config := task.likely_config(recipe, data), placement, samples=True)
+            _show_the_rest(recipe, config, placement)
             return
         check_outside(out, source := _source(recipe, site))
 
@@ -73,24 +84,17 @@ class Run(Recipe, Launched):
             Initial.of(recipe.train.init_from, Description(model=config, kind="ema"), recipe.extensions)
         if self.dry_run:
             show_plan(encode, machines)
-            if is_encoded := (data / MANIFEST).is_file():
+            if (data / MANIFEST).is_file():
                 show_plan(train, machines)
-            self._show(recipe, config, placement, with_training=not is_encoded)
+            else:
+                show_training(recipe, config)
+            _show_the_rest(recipe, config, placement)
             return
         *_, last = every([train])
         results = launch([replace(encode, followers=(train,))], placement)
         if not placement.detach:
             refresh_report(out)
             show_scores(results.get(last.name) or last.stored_result(), self.as_json)
-
-    def _show(self, recipe: Recipe, config: ModelConfig, placement: Placement, *, with_training: bool = True) -> None:
-        from pipeline.tasks import task_of
-
-        if with_training:
-            show_settings("train", {"model": config.model_dump(mode="json"), "train": _plain(recipe, "train")})
-        for section in ("sample", task_of(recipe).score_section):
-            show_settings(section, _plain(recipe, section))
-        show_forecast(recipe, config, placement)
 
 
 class Sweep(Recipe, Launched):
@@ -109,14 +113,15 @@ class Sweep(Recipe, Launched):
     """The rate of one GPU that a dry run's estimate assumes."""
 
     def run(self, site: Site) -> None:
+        from pipeline.planning.pace import GPUS_IN_A_NODE
         from pipeline.sweeps import estimate, sweep
 
         plan = sweep.Sweep.read(self.file, site, self.given(Recipe), self.out, self.data)
         placement = self.placement(site, plan.file.nodes, plan.file.ranks_per_node)
         is_sized = placement.nodes or placement.ranks_per_node
         if self.dry_run:
-            gpus = assumed_gpus(placement)
-            print(estimate.estimate(plan if is_sized else plan.sized(gpus), gpus, self.tflops))
+            gpus = known_gpus(placement)
+            print(estimate.estimate(plan if is_sized else plan.sized(gpus or GPUS_IN_A_NODE), gpus, self.tflops))
             return
         from infra.launch.execute import foresee
         from pipeline.results.report import refresh_report
@@ -172,5 +177,9 @@ def _report_by_jobs(out: Location, placement: Placement) -> Location | None:
     return out if placement.launcher == "slurm" else None
 
 
-def _plain(recipe: Recipe, section: str) -> dict:
-    return getattr(recipe, section).model_dump(mode="json")
+def _show_the_rest(recipe: Recipe, config: ModelConfig, placement: Placement) -> None:
+    from pipeline.tasks import task_of
+
+    for section in ("sample", task_of(recipe).score_section):
+        show_settings(section, getattr(recipe, section).model_dump(mode="json"))
+    show_forecast(recipe, config, placement)

@@ -38,7 +38,7 @@ class Examine(Job):
     recipes: tuple[list[Recipe], str] | None
     """The recipes whose pretrained weights every node must have, and the name that the user gave for them."""
     pace: Pace | None = None
-    """That of the recipe's training, if the user named one."""
+    """That of the recipe's training, or of a sweep's largest trial, if the user named one."""
 
     def leave_mark(self) -> None:
         write_json(self.out / _SEEN, [])
@@ -59,7 +59,8 @@ class Examine(Job):
         with rank.process_group():
             collective, everyone = attempt("collective", lambda: _collective(rank)), [[]] * rank.count  # type: ignore[var-annotated]
             dist.all_gather_object(everyone, [each._replace(subject=f"{host}: {each.subject}") for each in own])
-            advice = [_advice(self.pace, rank)] if self.pace and collective.verdict == "ok" else []
+            dist.all_reduce(failures := torch.tensor(float(collective.verdict != "ok"), device=rank.device))
+            advice = [attempt("nodes", partial(_advice, self.pace, rank))] if self.pace and not failures else []
             if rank.is_leader:
                 write_json(
                     self.out / _SEEN, [*(each for findings in everyone for each in findings), collective, *advice]
@@ -105,15 +106,15 @@ def _tflops(rank: Rank) -> float:
     return matmul_flops(rank.device, Execution(precision=choose_precision(None, Hardware.here())).dtype) / 1e12
 
 
-def _advice(pace: Pace, rank: Rank) -> Finding:
+def _advice(pace: Pace, rank: Rank) -> str:
     dist.all_reduce(leaders := torch.tensor(float(rank.local_index == 0), device=rank.device))
     if (nodes := int(leaders.item())) == 1:
-        return Finding("note", "nodes", "To learn how many nodes pay for this recipe, give --nodes 2.")
+        return "to learn how many pay for this recipe, give --nodes 2"
     speeds = pace.paying_nodes(rank.count // nodes, SHARE_OF_MATMUL_RATE * _tflops(rank), _bus_bandwidth(rank))
     listed = "; ".join(
         f"{count} would be {speed:.1f} times as fast as one" for count, speed in speeds.items() if count > 1
     )
-    return Finding("note", "nodes", f"At these rates, use {best_node_count(speeds)} for this recipe. {listed}".strip())
+    return f"at these rates, use {best_node_count(speeds)} for this recipe. {listed}".strip()
 
 
 def _collective(rank: Rank) -> str:

@@ -65,7 +65,9 @@ def examine(
         inputs=readable if is_elsewhere else (),
         scratch=site.scratch,
         recipes=(recipes, name) if recipe and is_elsewhere and has_weights else None,
-        pace=_pace(recipes[0], site) if recipe and is_elsewhere else None,
+        pace=max(filter(None, (_pace(each, site) for each in recipes)), key=lambda x: x.flop, default=None)
+        if recipe and is_elsewhere
+        else None,
     )
     yield from _on_nodes(job, replace(placement, fruitless_restarts=0, stall_seconds=_LONGEST_SILENCE_SECONDS))
 

@@ -7,7 +7,7 @@ from infra.devices import Hardware
 from infra.engine import memory
 from infra.launch.jobs import Machines
 from pipeline.planning.execution import memory_needs, plan_training
-from pipeline.planning.pace import ASSUMED_GPU, ASSUMED_TFLOPS, Pace
+from pipeline.planning.pace import ASSUMED_GPU, ASSUMED_TFLOPS, GPUS_IN_A_NODE, Pace
 from pipeline.settings.recipe import Recipe
 from pipeline.settings.training import TrainSettings
 from pipeline.tasks import task_of
@@ -28,6 +28,8 @@ class Forecast(NamedTuple):
             f"would take {self.hours:,.1f} hours ({self.ranks * self.hours:,.1f} GPU-hours) and "
             f"{self.gigabytes:,.0f} GB on each. "
             f"The {self.limit} sets the pace. This is a model, which leaves out traffic between nodes."
+        ) + " Warning: that does not fit. Give more GPUs, a smaller --micro-batch or --zero 3." * (
+            1e9 * self.gigabytes > (_GPU.memory_bytes or 0)
         )
 
 
@@ -35,10 +37,10 @@ def _dividing(train: TrainSettings, most: int) -> list[int]:
     return [ranks for ranks in range(1, most + 1) if train.global_batch % (ranks * (train.micro_batch or 1)) == 0]
 
 
-def forecast(recipe: Recipe, config: ModelConfig, ranks: int, tflops: float = ASSUMED_TFLOPS) -> Forecast:
-    """If `ranks` do not divide the batch, as an assumed node's need not, it takes the most that do."""
+def forecast(recipe: Recipe, config: ModelConfig, ranks: int | None, tflops: float = ASSUMED_TFLOPS) -> Forecast:
+    """Without `ranks`, it takes as many of a usual node's GPUs as divide the batch."""
     spec, train = task_of(recipe).train_spec(recipe, config), recipe.train
-    ranks = max(_dividing(train, ranks), default=ranks)
+    ranks = ranks or max(_dividing(train, GPUS_IN_A_NODE), default=1)
     settings, execution = plan_training(train.model_copy(update={"wandb": None}), spec, Machines(ranks, _GPU))
     state, example = memory_needs(spec, settings, execution, ranks)
     seconds, limit = Pace.of(config, train).step(ranks, tflops, execution.accumulation)

@@ -8,7 +8,7 @@ from infra.telemetry.terminal import table
 from pipeline.folders.manifests import MANIFEST
 from pipeline.folders.output import Output, run_output, stored_settings
 from pipeline.planning.forecast import Forecast, forecast
-from pipeline.planning.pace import ASSUMED_GPU
+from pipeline.planning.pace import ASSUMED_GPU, GPUS_IN_A_NODE
 from pipeline.planning.trials import Evaluation
 from pipeline.results.scores import scores_in
 from pipeline.settings.idle import idle_in_a_run
@@ -34,7 +34,7 @@ class _Work(NamedTuple):
         return self.gflops * _FLOPS_PER_GFLOP / (tflops * 1e12) / 3600
 
 
-def estimate(sweep: Sweep, gpus: int, tflops: float) -> str:
+def estimate(sweep: Sweep, gpus: int | None, tflops: float) -> str:
     jobs = list(_jobs(sweep, gpus, tflops))
     left = [job for job in jobs if not job.is_done]
     total = _Work("total to do", None, sum(job.gflops for job in left), sum(job.stored_bytes for job in left))
@@ -45,7 +45,7 @@ def estimate(sweep: Sweep, gpus: int, tflops: float) -> str:
     rows.append(_row(total, sum(job.gpu_hours(tflops) for job in left)))
     return (
         f"{table(rows, '<>>>>>>><<')}\n\nOutput: {sweep.out}.\n"
-        f"This is a model. It assumes {gpus} x {ASSUMED_GPU} at a steady {tflops:g} TFLOP/s each (--tflops), and for "
+        f"This is a model. It assumes {gpus or GPUS_IN_A_NODE} x {ASSUMED_GPU} at a steady {tflops:g} TFLOP/s each (--tflops), and for "
         "training a floor that the host sets. Scoring and traffic between nodes are left out."
     )
 
@@ -57,7 +57,7 @@ def _row(job: _Work, gpu_hours: float) -> tuple:
     return (job.title, one_pass, *sizes, *training, "done" * job.is_done)
 
 
-def _jobs(sweep: Sweep, gpus: int, tflops: float) -> Iterator[_Work]:
+def _jobs(sweep: Sweep, gpus: int | None, tflops: float) -> Iterator[_Work]:
     if any(member.trial.trains for member in sweep.members) and not (sweep.data / MANIFEST).is_file():
         gflops, size = task_of(sweep.recipe).preparation_cost(sweep.recipe)
         yield _Work(f"make {sweep.data}" + ("" if size else " (not estimated)"), None, gflops, size)

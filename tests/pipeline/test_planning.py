@@ -50,3 +50,17 @@ def test_a_dry_run_needs_no_data_and_gives_hours_with_the_hosts_floor(dit, verb)
     said = dit.ok(verb, "dit-xl2-256", "--model.name=S/8", dry_run=True, ranks_per_node=2).err
     hours = 7e6 * (3e-3 + 12 * 3e-4) / 3600
     assert re.search(rf"On 2 x H100.* {hours:.1f} hours \({2 * hours:.1f} GPU-hours\) and \d GB.* The host sets", said)
+
+
+@pytest.mark.parametrize(
+    ("verb", "flag", "cause"),
+    [
+        ("run", "--sample.sampler=bogus", "no bogus sampler"),
+        ("train", "--sample.count=5", "need --score-every"),
+        ("train", "--init-from=missing.pt", "does not exist"),
+        ("train", "--ranks-per-node=3", "does not divide among 3"),
+        ("run", "--nodes=2", "needs --launcher"),
+    ],
+)
+def test_a_dry_run_without_data_refuses_what_it_can(dit, verb, flag, cause):
+    assert cause in dit.refuses(verb, "dit-xl2-256", "--model.name=S/8", flag, dry_run=True)

@@ -43,6 +43,7 @@ class RayLauncher(Launcher):
     resources: dict[str, int]
     """The CPUs and GPUs of one rank."""
     slots_per_node: int
+    strategy: str = "PACK"
 
     @classmethod
     def create(cls, placement: Placement) -> Self:
@@ -64,7 +65,7 @@ class RayLauncher(Launcher):
         return cls(placement=placement, machines=guess, capacity=room, resources=resources, slots_per_node=max(slots))
 
     def for_job(self, job: Job, slots: Sequence[int] | None = None) -> Self:
-        launcher = super().for_job(job, slots)
+        launcher = replace(super().for_job(job, slots), strategy="STRICT_PACK" if job.most_ranks else self.strategy)
         if not job.uses_gpu:
             return replace(launcher, resources=self.resources | {"GPU": 0})
         return replace(launcher, machines=launcher.machines._replace(hardware=self._worker_hardware))
@@ -82,7 +83,8 @@ class RayLauncher(Launcher):
         mailbox = _start_mailbox()
         with stop.deferred():
             # On the main thread, Ray Train would take over Ctrl-C and abort without saving.
-            fit = in_thread(_fit, partial(_train_worker, work, mailbox, self.slots_per_node), count, self.resources)
+            worker = partial(_train_worker, work, mailbox, self.slots_per_node)
+            fit = in_thread(_fit, worker, count, self.resources, self.strategy)
             next_check = 0.0
             while wait([fit], _POLL_SECONDS).not_done:
                 if time.monotonic() > next_check:
@@ -174,7 +176,7 @@ def _start_mailbox() -> Any:
     return ray.remote(Mailbox).options(num_cpus=0, label_selector=beside_driver).remote()
 
 
-def _fit(worker: Callable[[], None], count: int, resources: dict[str, int]) -> None:
+def _fit(worker: Callable[[], None], count: int, resources: dict[str, int], strategy: str) -> None:
     from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.backend import Backend, BackendConfig
     from ray.train.torch import TorchTrainer
@@ -196,7 +198,10 @@ def _fit(worker: Callable[[], None], count: int, resources: dict[str, int]) -> N
             lambda: worker(),
             torch_config=WithoutProcessGroup(),
             scaling_config=ScalingConfig(
-                num_workers=count, use_gpu=resources["GPU"] > 0, resources_per_worker=resources
+                num_workers=count,
+                use_gpu=resources["GPU"] > 0,
+                resources_per_worker=resources,
+                placement_strategy=strategy,
             ),
             run_config=RunConfig(name=f"dit-{uuid.uuid4().hex[:8]}", storage_path=folder, failure_config=no_restarts),
         ).fit()

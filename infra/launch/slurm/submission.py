@@ -70,7 +70,7 @@ class Submitter:
         elif job.owns_folder and lease.seems_held(job.out):
             raise UserError(f"{job.out} is in use by a running job. Stop that job, or choose another folder.")
         else:
-            number = self._send(job, after)
+            number = self._send(job, after, job.uses_gpu)
         # Slurm never forgets that an array's task was evicted, so after an array, `afterok` might never come.
         condition = "afterany" if self._tasks(job) > 1 else "afterok"
         for follower in job.followers:
@@ -104,10 +104,10 @@ class Submitter:
                 )
         return None
 
-    def _send(self, job: Job, after: str | None) -> str:
+    def _send(self, job: Job, after: str | None, with_gpus: bool) -> str:
         request, folder = self._request, self.folder / job.name
         shape = (request.nodes, job.ranks_among(request.ranks_per_node)) if job.is_distributed else (1, 1)
-        options = request.sbatch_options(*shape, uses_gpu=job.uses_gpu) | {"job-name": job.name}
+        options = request.sbatch_options(*shape, uses_gpu=with_gpus) | {"job-name": job.name}
         if after:
             options |= {"dependency": after, "kill-on-invalid-dep": "yes"}
         placement = replace(self._placement.with_code_in(self._code), ranks_per_node=request.ranks_per_node)
@@ -124,6 +124,9 @@ class Submitter:
         done = subprocess.run(command, input=json.dumps(arguments), capture_output=True, text=True, env=environment)
         if done.returncode:
             file.unlink()
+            if request.has_gpus and not with_gpus:  # Some partitions admit only jobs with GPUs.
+                say(f"Slurm refused to {job.title} without a GPU, so it asks for one.")
+                return self._send(job, after, with_gpus=True)
             raise UserError(f"Slurm refused to {job.title}: {done.stderr.strip()}\nCheck `slurm` in the site file.")
         ids = json.loads(done.stdout)
         write_json(folder / SUBMITTED, ids)
