@@ -45,8 +45,9 @@ def estimate(sweep: Sweep, gpus: int | None, tflops: float) -> str:
     rows.append(_row(total, sum(job.gpu_hours(tflops) for job in left)))
     return (
         f"{table(rows, '<>>>>>>><<')}\n\nOutput: {sweep.out}.\n"
-        f"This is a model. It assumes {gpus or GPUS_IN_A_NODE} x {ASSUMED_GPU} at a steady {tflops:g} TFLOP/s each (--tflops), and for "
-        "training a floor that the host sets. Scoring and traffic between nodes are left out."
+        f"This is a model. It assumes {gpus or GPUS_IN_A_NODE} x {ASSUMED_GPU} at a steady {tflops:g} TFLOP/s each "
+        "(--tflops), and for training a floor that the host sets. "
+        "Scoring and traffic between nodes are left out."
     )
 
 
