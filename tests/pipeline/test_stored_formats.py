@@ -93,3 +93,19 @@ def test_a_likelihood_of_format_2_is_found_and_is_what_it_was(dit):
     assert dit.json(*command) == stored
     file.unlink()
     assert dit.json(*command)["nll"] == pytest.approx(stored["nll"], rel=1e-4)
+
+
+def test_format_3_is_done_and_samples_and_continues_as_it_did_then(dit):
+    shutil.copytree(FIXTURES / "format-3", ".", dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "format-2/images", "images")
+    assert (
+        "already complete"
+        in dit.ok("encode", "images", "latents", size=32, vae="vae", crops=True, precision="fp32").err
+    )
+    how = {"count": 2, "steps": 3, "sampler": "sde", "guidance": 2, "guide": "path-drop", "ema_width": 0.07}
+    assert "already complete" in dit.ok("sample", "run", "samples", **how).err
+    dit.ok("sample", "run", "again", precision="fp32", **how)
+    for stored, again in zip(read_shards("samples"), read_shards("again"), strict=True):
+        assert abs(stored["png"].astype(int) - again["png"]).max() <= 1
+    dit.ok("train", "recipe.yaml", data="latents", out="run", steps=4)
+    assert losses("run") == pytest.approx(read_json("continued.json"), rel=1e-4)
