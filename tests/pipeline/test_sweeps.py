@@ -105,7 +105,7 @@ def test_a_flag_may_not_flatten_what_names_the_trials(dit, recipe, latents):
 def test_a_dry_run_estimates_without_the_engine_and_writes_nothing():
     command = [sys.executable, "-X", "importtime", "-m", "pipeline", "sweep", SHIPPED / "scaling.yaml", "--dry-run"]
     done = subprocess.run([*command, "--tflops", "100"], capture_output=True, text=True, check=True)
-    gflops, in_all, hours, _ = map(float, re.search(r"train XL/2 (.*)", done.stdout)[1].split())
+    gflops, in_all, hours = map(float, re.search(r"train XL/2 (.*)", done.stdout)[1].split()[:3])
     assert (gflops, in_all) == pytest.approx((118.64, 118.64 * 256 * 400_000 * 3), rel=2e-3)
     assert hours == pytest.approx(2e9 * in_all / 100e12 / 3600, rel=2e-3)
     assert (done.stdout.count("sample and score"), " deepspeed\n" in done.stderr) == (12 * 8, False)
