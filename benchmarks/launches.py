@@ -66,7 +66,7 @@ def _in_training(*arguments: str) -> Counter[str]:
 
 def _in_sampling(run: Path, *flags: str) -> Counter[str]:
     """Take the difference that one more step makes, once all is compiled."""
-    counts, folders = [], count()
+    counts, folders = list[Counter[str]](), count()
     for steps in (4, 5, 4, 5):
         with profile(activities=[ProfilerActivity.CPU]) as profiler:
             dit_here("sample", str(run), f"{run}-{next(folders)}", f"--count={_BATCH}", f"--steps={steps}", *flags)

@@ -42,8 +42,9 @@ class ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        x_grad, matrix_grad, bias_grad = ctx.saved_tensors
         with fusing(ctx.is_fused):
-            x_grad, *source_grads = _scaled(upstream[0], *ctx.saved_tensors, ctx.size, ctx.widths)
+            x_grad, *source_grads = _scaled(upstream[0], x_grad, matrix_grad, bias_grad, ctx.size, ctx.widths)
         return x_grad, None, None, None, None, None, *source_grads
 
 
