@@ -65,9 +65,10 @@ class ShardOptimizer(torch.optim.Optimizer):
         self.replicated = {
             name: {"raw": w} | {key: torch.zeros_like(w) for key in adamw.state_keys} for name, w in replicated.items()
         }
-        self.updates = torch.zeros((), dtype=torch.float64, device=device)
+        # As a number each rate would be compiled anew, and the compiler reads a lone float64 value on the host.
+        self._count_and_rate = torch.zeros(2, dtype=torch.float64, device=device)
+        self.updates, self._learning_rate = self._count_and_rate.unbind()
         self.gradient_norm = torch.zeros((), device=device)
-        self._learning_rate = torch.zeros_like(self.updates)  # As a number, each value would be compiled anew.
         kernel = torch.compile(fullgraph=True, dynamic=False) if compile else lambda function: function
         self._compose: Callable[..., Tensor] = kernel(_message)
         self._decide: Callable[..., tuple[Tensor, Tensor]] = kernel(self._decide_and_update_replicated)
@@ -88,32 +89,33 @@ class ShardOptimizer(torch.optim.Optimizer):
         message = self._compose(self._pieces(shard.grad), gradients, self._summed, ranks := dist.get_world_size())
         if ranks > 1:
             dist.all_reduce(message)
-        self.gradient_norm, rates = self._decide(message, self._learning_rate.fill_(group["lr"]))
+        self._learning_rate.fill_(group["lr"])
+        self.gradient_norm, rates = self._decide(message)
         tensors = (shard.detach(), shard.grad, *(state[key] for key in self.adamw.state_keys))
         for pieces in zip(*map(self._pieces, tensors), strict=True):
             self._update(rates, *pieces)
 
-    def _decide_and_update_replicated(self, message: Tensor, learning_rate: Tensor) -> tuple[Tensor, Tensor]:
+    def _decide_and_update_replicated(self, message: Tensor) -> tuple[Tensor, Tensor]:
         """Return the gradient's norm, and the scalars of the shard's update."""
         norm = (message[0] + message[1:].square().sum()).sqrt()
-        self.updates.add_(norm.isfinite())
+        self._count_and_rate[0].add_(norm.isfinite())
         _, *gradients = message.split([1, *(parts["raw"].numel() for parts in self.replicated.values())])
         for (name, parts), gradient in zip(self.replicated.items(), gradients, strict=True):
             own, weights = self.adamw.groups[name], parts["raw"]
-            rates = self._rates(learning_rate * own.lr_factor, own.weight_decay, norm)
+            rates = self._rates(own.lr_factor, own.weight_decay, norm)
             moments_and_averages = [parts[key] for key in self.adamw.state_keys]
             _update(rates, weights, gradient.view_as(weights), *moments_and_averages, minimum=own.minimum)
-        return norm, self._rates(learning_rate, self.adamw.weight_decay, norm, self._summed)
+        return norm, self._rates(1.0, self.adamw.weight_decay, norm, self._summed)
 
     def _pieces(self, flat: Tensor) -> tuple[Tensor, ...]:
         """Uncompiled, each operation is a pass of its own. On a CPU, small pieces keep those passes in the cache."""
         return (flat,) if self._compiled or flat.is_cuda else flat.split(_CPU_PIECE)
 
-    def _rates(self, learning_rate: Tensor, weight_decay: float, norm: Tensor, summed: int = 1) -> Tensor:
+    def _rates(self, lr_factor: float, weight_decay: float, norm: Tensor, summed: int = 1) -> Tensor:
         """Compute the update's scalars in float64. A skipped step moves everything at a rate of zero."""
         adamw, (beta1, beta2) = self.adamw, self.adamw.betas
-        finite = norm.isfinite()
-        go, n = finite.double(), self.updates.clamp(min=1)
+        finite, learning_rate = norm.isfinite(), self._count_and_rate[1] * lr_factor
+        go, n = finite.double(), self._count_and_rate[0].clamp(min=1)
         clip = go if adamw.clip_norm is None else (adamw.clip_norm / (norm.double() + 1e-6)).clamp(max=1)
         # Adam's two bias corrections are folded into the step size and epsilon.
         correction = (1 - beta2**n).sqrt()
