@@ -164,11 +164,11 @@ class Encode(Job):
         pieces.commit(manifest, lease)
         skipped = len(self.source.entries) - manifest.count
         left_out = f"; its manifest lists {skipped:,} left out" if skipped else ""
-        say(f"{self.out} holds {manifest.count:,} images{left_out}.")
         if manifest.settings["encoder"] != PAPERS_ENCODER:
             size = latents.root_mean_square(self.out, manifest)
             advice = "" if 2 / 3 < size < 3 / 2 else " Warning: it should be near 1. Check the autoencoder's config."
             say(f"The normalised latents have a root mean square of {size:.2f}.{advice}")
+        say(f"{self.out} holds {manifest.count:,} images{left_out}.")
 
 
 def _space(space: Autoencoder | LatentSpace, settings: EncodeSettings) -> dict[str, Any]:
