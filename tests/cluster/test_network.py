@@ -47,9 +47,9 @@ def test_a_run_whose_link_is_cut_is_requeued_and_ends_with_the_undisturbed_weigh
     assert wire.bytes_sent() > 300 * 4 * 50_000  # The model has more parameters than that.
 
 
-def test_the_doctor_measures_the_link_and_advises_against_a_second_node(site, dit, command, recipe, wire):
+def test_the_doctor_measures_the_link_and_advises_against_a_second_node(site, command, recipe, wire):
     wire.limit(2e6)
     site(launcher="slurm", ranks_per_node=1)
     Path("wide.yaml").write_text(f"base: {recipe}\nmodel: {{width: 768, heads: 12}}")
-    found = command("doctor", "wide.yaml", nodes=2).communicate()[0]
+    found = command("doctor", "wide.yaml", nodes=2).stdout.read()
     assert "use 1 for this recipe. 2 would be 0.0 times as fast as one" in found
