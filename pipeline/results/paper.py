@@ -50,7 +50,7 @@ class Published(NamedTuple):
     fid: float
 
 
-# These are at 256 px after 80 epochs. REPA's and REG's hours are derived from their authors' step times.
+# These are at 256 px after 80 epochs. REPA's and REG's hours are estimates.
 _UNGUIDED = (
     Published("REG B/1", 59, 10.56),
     Published("LightningDiT XL/1", 80, 5.14),
