@@ -15,7 +15,7 @@ _HOST_SECONDS, _HOST_SECONDS_A_BLOCK = 3e-3, 3e-4
 _BYTES_A_PARAMETER = 4
 """The gradient goes to its owner and the new weight comes back, both in bf16."""
 _UNHIDDEN = 0.4
-"""Of the traffic and the arithmetic, this share of the shorter does not overlap with the longer, as measured on gloo."""
+"""Of traffic and arithmetic, this share of the shorter does not overlap with the longer, as measured on gloo."""
 _LEAST_GAIN = 1.4
 
 
